@@ -1,0 +1,36 @@
+"""A policy together with what is known about how it was trained."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from varkit.policies import Policy
+
+
+@dataclass(frozen=True, eq=False)
+class Agent:
+    """What `load_agent` returns. A field that the source does not give is None."""
+
+    policy: Policy
+    name: str
+    env: str | Callable[[], Any] | None = None
+    """A Gymnasium id, or a function that makes the environment."""
+    time_feature: bool = False
+    """Whether the policy's input ends with 1 - t / horizon, which the simulator must append."""
+    horizon: int | None = None
+    gamma: float | None = None
+    gae_lambda: float | None = None
+    batch_steps: int | None = None
+    critic: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    """(observations, time steps) -> values, in the environment's own reward units. It can be pickled."""
+    bootstrap: bool = False
+    """Whether the agent adds its critic's value where the time limit cuts an episode."""
+    train_steps: int | None = None
+    previous_policy: Policy | None = None
+    """The policy one update earlier."""
+    estimator: Any = None
+    """The `Estimator` of a varkit run, with its fitted baselines."""
+    notes: tuple[str, ...] = ()
+    """What the user should know about how the agent was read, such as a retired id that was mapped."""

@@ -1,0 +1,7 @@
+"""Policies: a network that maps observations to the parameters of a distribution over actions."""
+
+from varkit.policies.families import Categorical, Family, Gaussian, family_of
+from varkit.policies.mlp import MLPPolicy
+from varkit.policies.protocol import Jacobian, Policy
+
+__all__ = ["Categorical", "Family", "Gaussian", "Jacobian", "MLPPolicy", "Policy", "family_of"]

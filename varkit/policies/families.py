@@ -1,0 +1,92 @@
+"""Action distributions as pure functions of their parameters eta (..., k). Leading axes broadcast.
+
+Sampling takes its noise as an argument, so that branches can share it.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium import spaces
+from scipy.special import log_softmax, softmax
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """Independent normal actions (..., size); eta is the means, then the log standard deviations."""
+
+    size: int
+
+    def split(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the standard deviation."""
+        return outputs[..., : self.size], np.exp(outputs[..., self.size :])
+
+    def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
+        return rng.standard_normal((*shape, self.size), dtype=np.float32)
+
+    def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        mean, std = self.split(outputs)
+        return mean + std * noise
+
+    def log_prob(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        mean, std = self.split(outputs.astype(np.float64))
+        return -(((actions - mean) / std) ** 2 / 2 + np.log(std * np.sqrt(2 * np.pi))).sum(-1)
+
+    def score(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """d log pi / d eta."""
+        mean, std = self.split(outputs.astype(np.float64))
+        z = (actions - mean) / std
+        return np.concatenate([z / std, z * z - 1], axis=-1)
+
+    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """KL(old || new)."""
+        (mean0, std0), (mean1, std1) = self.split(old.astype(np.float64)), self.split(new.astype(np.float64))
+        return (np.log(std1 / std0) + (std0**2 + (mean0 - mean1) ** 2) / (2 * std1**2) - 0.5).sum(-1)
+
+    def fisher(self, outputs: np.ndarray, change: np.ndarray) -> np.ndarray:
+        """E[s s'] times a change of eta."""
+        _, std = self.split(outputs)
+        return np.concatenate([change[..., : self.size] / std**2, 2 * change[..., self.size :]], axis=-1)
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """One of `size` actions (...,), counted from 0; eta is the logits."""
+
+    size: int
+
+    def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
+        """Gumbel noise: branches that share it mostly agree wherever their logits are close."""
+        return rng.gumbel(size=(*shape, self.size))
+
+    def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        return np.argmax(outputs + noise, axis=-1)
+
+    def probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        return softmax(outputs.astype(np.float64), axis=-1)
+
+    def log_prob(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        log_probs = log_softmax(outputs.astype(np.float64), axis=-1)
+        return np.take_along_axis(log_probs, actions[..., None], axis=-1)[..., 0]
+
+    def score(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """d log pi / d eta."""
+        return (actions[..., None] == np.arange(self.size)) - self.probabilities(outputs)
+
+    def kl(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """KL(old || new)."""
+        log_old, log_new = (log_softmax(x.astype(np.float64), axis=-1) for x in (old, new))
+        return (np.exp(log_old) * (log_old - log_new)).sum(-1)
+
+    def fisher(self, outputs: np.ndarray, change: np.ndarray) -> np.ndarray:
+        """E[s s'] times a change of eta."""
+        p = self.probabilities(outputs)
+        return p * (change - (p * change).sum(-1, keepdims=True))
+
+
+Family = Gaussian | Categorical
+
+
+def family_of(action_space: spaces.Box | spaces.Discrete) -> Family:
+    if isinstance(action_space, spaces.Discrete):
+        return Categorical(int(action_space.n))
+    return Gaussian(int(np.prod(action_space.shape)))

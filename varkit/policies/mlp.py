@@ -1,0 +1,149 @@
+"""The fast policy: an MLP in NumPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from varkit import networks
+from varkit.networks import Layers, Network, Normalizer, Tape
+from varkit.policies.families import Categorical, Family, Gaussian
+from varkit.threads import chunks, threaded_map
+
+CHUNK = 1024
+"""Observations in one pass: few enough that their activations stay in the cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class MLPPolicy:
+    """An MLP that gives logits, or a Gaussian's mean beside a state-independent log standard deviation."""
+
+    network: Network
+    family: Family
+    parameters: np.ndarray
+    """float32: the network's flat vector, then a Gaussian's log standard deviations."""
+    normalizer: Normalizer | None = None
+
+    @classmethod
+    def from_layers(
+        cls,
+        layers: Layers,
+        activations: Sequence[str] = (),
+        log_std: np.ndarray | None = None,
+        normalizer: Normalizer | None = None,
+    ) -> "MLPPolicy":
+        """Weights are (inputs, outputs), the transpose of torch's. Without `log_std` it is categorical."""
+        network = Network((len(layers[0][0]), *(len(bias) for _, bias in layers)), tuple(activations))
+        parameters = networks.flatten(layers)
+        if log_std is None:
+            return cls(network, Categorical(network.sizes[-1]), parameters, normalizer)
+        parameters = np.concatenate([parameters, np.ravel(log_std)], dtype=np.float32)
+        return cls(network, Gaussian(network.sizes[-1]), parameters, normalizer)
+
+    @cached_property
+    def layers(self) -> Layers:
+        return self.network.layers(self.parameters)
+
+    @cached_property
+    def log_std(self) -> np.ndarray:
+        """Empty for a categorical policy."""
+        return self.parameters[self.network.spans[-1].stop :]
+
+    @property
+    def blocks(self) -> dict[str, slice]:
+        *hidden, last = self.network.spans
+        blocks = {f"layer {i}": span for i, span in enumerate(hidden, start=1)} | {"output layer": last}
+        return blocks | ({"log-s.d.": slice(last.stop, len(self.parameters))} if self.log_std.size else {})
+
+    def inputs(self, observations: np.ndarray) -> np.ndarray:
+        if self.normalizer is None:
+            return observations.astype(np.float32, copy=False)
+        return self.normalizer(observations)
+
+    def outputs(self, observations: np.ndarray) -> np.ndarray:
+        if len(observations) > CHUNK:
+            return np.concatenate([self.outputs(observations[rows]) for rows in chunks(len(observations), CHUNK)])
+        return _append(self.network.apply(self.layers, self.inputs(observations)), self.log_std)
+
+    def linearize(self, observations: np.ndarray, threads: int = 1) -> "MLPJacobian":
+        def record(rows: slice) -> tuple[slice, Tape]:
+            return rows, self.network.record(self.layers, self.inputs(observations[rows]))
+
+        return MLPJacobian(self, threaded_map(record, chunks(len(observations), CHUNK), threads), threads)
+
+
+def _append(columns: np.ndarray, row: np.ndarray) -> np.ndarray:
+    """`columns` (n, a) with `row` (b,) repeated to their right."""
+    joined = np.empty((len(columns), columns.shape[1] + len(row)), columns.dtype)
+    joined[:, : columns.shape[1]] = columns
+    joined[:, columns.shape[1] :] = row
+    return joined
+
+
+@dataclass(frozen=True, eq=False)
+class MLPJacobian:
+    """Products with J from kept activations.
+
+    A linear layer's gradient is the outer product of its input (x, 1) and its delta. So the inner
+    product of two gradients at one observation is (|x|^2 + 1) delta . delta', and no gradient is formed.
+    """
+
+    policy: MLPPolicy
+    tapes: list[tuple[slice, Tape]]
+    threads: int
+
+    @cached_property
+    def outputs(self) -> np.ndarray:
+        return _append(np.concatenate([tape.outputs for _, tape in self.tapes]), self.policy.log_std)
+
+    def _pull(self, tape: Tape, cotangent: np.ndarray) -> np.ndarray:
+        size = self.policy.family.size
+        network = networks.pullback(self.policy.layers, tape, cotangent[..., :size].astype(np.float32))
+        return np.concatenate([network, cotangent[..., size:].sum(-2)], axis=-1, dtype=np.float64)
+
+    def pullback(self, cotangent: np.ndarray) -> np.ndarray:
+        def pull(chunk: tuple[slice, Tape]) -> np.ndarray:
+            return self._pull(chunk[1], cotangent[..., chunk[0], :])
+
+        return np.sum(threaded_map(pull, self.tapes, self.threads), axis=0)
+
+    def fisher_product(self, direction: np.ndarray) -> np.ndarray:
+        policy, outputs = self.policy, self.outputs
+        along = MLPPolicy(policy.network, policy.family, direction.astype(np.float32))
+
+        def product(chunk: tuple[slice, Tape]) -> np.ndarray:
+            rows, tape = chunk
+            change = _append(networks.pushforward(policy.layers, tape, along.layers), along.log_std)
+            return self._pull(tape, policy.family.fisher(outputs[rows], change))
+
+        return np.sum(threaded_map(product, self.tapes, self.threads), axis=0) / len(outputs)
+
+    def norms(self, cotangent: np.ndarray) -> np.ndarray:
+        size = self.policy.family.size
+
+        def norms(chunk: tuple[slice, Tape]) -> np.ndarray:
+            rows, tape = chunk
+            deltas = networks.backward(self.policy.layers, tape, cotangent[rows, :size].astype(np.float32))
+            parts = [(_squares(x) + 1) * _squares(d) for x, d in zip(tape.inputs, deltas, strict=True)]
+            if self.policy.log_std.size:
+                parts.append(_squares(cotangent[rows, size:]))
+            return np.array(parts, np.float64)
+
+        return np.concatenate(threaded_map(norms, self.tapes, self.threads), axis=1)
+
+    def metrics(self) -> np.ndarray:
+        size, (n, k) = self.policy.family.size, self.outputs.shape
+        metrics = np.zeros((len(self.policy.blocks), n, k, k))
+        for rows, tape in self.tapes:
+            basis = np.repeat(np.eye(size, dtype=np.float32)[:, None], len(tape.outputs), axis=1)
+            deltas = networks.backward(self.policy.layers, tape, basis)
+            for block, (x, delta) in enumerate(zip(tape.inputs, deltas, strict=True)):
+                gram = delta.transpose(1, 0, 2) @ delta.transpose(1, 2, 0)
+                metrics[block, rows, :size, :size] = (_squares(x) + 1)[:, None, None] * gram
+        metrics[-1, :, size:, size:] = np.eye(k - size)
+        return metrics
+
+
+def _squares(x: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", x, x)

@@ -1,0 +1,53 @@
+"""What the trainer and the probes need of a policy.
+
+Write eta(x) for the k outputs that parameterise the distribution, and J = d eta / d theta. A score is
+J' s with s = d log pi / d eta, and every estimator's gradient is J' c for some cotangent c. So a
+policy needs to give only products with J, and nothing ever holds steps x parameters.
+"""
+
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from varkit.policies.families import Family
+
+
+class Jacobian(Protocol):
+    """The derivative J of a policy's outputs at n fixed observations."""
+
+    @property
+    def outputs(self) -> np.ndarray:
+        """eta, (n, k)."""
+
+    def pullback(self, cotangent: np.ndarray) -> np.ndarray:
+        """The sum over observations of J' c: (..., n, k) -> (..., parameters)."""
+
+    def fisher_product(self, direction: np.ndarray) -> np.ndarray:
+        """The Fisher matrix, averaged over observations, times a direction (parameters,)."""
+
+    def norms(self, cotangent: np.ndarray) -> np.ndarray:
+        """|J' c|^2 of each observation, within each parameter block: (n, k) -> (blocks, n)."""
+
+    def metrics(self) -> np.ndarray:
+        """J J' within each parameter block, (blocks, n, k, k). Two scores' inner product is s' J J' s."""
+
+
+@runtime_checkable
+class Policy(Protocol):
+    """A frozen stochastic policy, with its observation normaliser inside it."""
+
+    @property
+    def family(self) -> Family: ...
+
+    @property
+    def parameters(self) -> np.ndarray:
+        """All trainable parameters as one vector."""
+
+    @property
+    def blocks(self) -> dict[str, slice]:
+        """Named spans that together cover the parameter vector."""
+
+    def outputs(self, observations: np.ndarray) -> np.ndarray:
+        """eta: (n, observation size) float32 -> (n, k)."""
+
+    def linearize(self, observations: np.ndarray, threads: int = 1) -> Jacobian: ...
