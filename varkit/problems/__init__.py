@@ -1,0 +1,16 @@
+"""Small problems whose gradient and variance terms are known exactly."""
+
+from varkit.problems.catalogue import cliff, lqg, make_cliff_env, make_lqg_env, make_tabular_env, tabular
+from varkit.problems.protocol import Problem
+from varkit.problems.terms import Terms
+
+__all__ = [
+    "Problem",
+    "Terms",
+    "cliff",
+    "lqg",
+    "make_cliff_env",
+    "make_lqg_env",
+    "make_tabular_env",
+    "tabular",
+]
