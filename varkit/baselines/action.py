@@ -1,0 +1,58 @@
+"""A learned action-dependent baseline and its correction terms."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from varkit.baselines.protocol import Control, Steps
+from varkit.baselines.regression import Regressor
+from varkit.policies import Categorical, Gaussian, Policy
+
+
+@dataclass(frozen=True, eq=False)
+class NeuralActionBaseline:
+    """An MLP phi(s, t, a), fitted to what the state baseline leaves.
+
+    Discrete actions: one output for each, and the correction is the exact sum over them.
+
+    Gaussian actions a = mu + sigma z: the network reads z. The reparameterised correction is the
+    derivative of phi(s, mu + sigma z) at the sampled z, which is unbiased by Stein's identity.
+    """
+
+    regressor: Regressor = field(default_factory=Regressor)
+    linearized: bool = False
+    """Q-Prop's form: use only the tangent of phi at the mean action, whose correction is exact."""
+
+    def fit(self, steps: Steps, rng: np.random.Generator) -> "NeuralActionBaseline":
+        family = steps.policy.family
+        inputs = _state(steps.observations, steps.times)
+        if isinstance(family, Categorical):
+            heads = np.eye(family.size)[steps.actions]
+        else:
+            mean, std = family.split(steps.policy.outputs(steps.observations))
+            inputs, heads = np.hstack([inputs, (steps.actions - mean) / std]), np.ones((len(inputs), 1))
+        return replace(self, regressor=self.regressor.fit(inputs, heads, steps.targets, rng))
+
+    def control(
+        self, policy: Policy, observations: np.ndarray, times: np.ndarray, actions: np.ndarray
+    ) -> Control:
+        family, outputs, state = policy.family, policy.outputs(observations), _state(observations, times)
+        if isinstance(family, Gaussian):
+            return self._gaussian(family, outputs, state, actions)
+        each_action = np.broadcast_to(np.eye(family.size)[:, None], (family.size, *outputs.shape))
+        table = self.regressor.predict(state, each_action).T
+        # sum_a pi(a) phi(a) s(a) is the Fisher matrix of the logits times phi.
+        return Control(table[np.arange(len(table)), actions], family.fisher(outputs, table))
+
+    def _gaussian(self, family: Gaussian, outputs: np.ndarray, state: np.ndarray, actions: np.ndarray) -> Control:
+        mean, std = family.split(outputs)
+        z = (actions - mean) / std
+        at = np.zeros_like(z) if self.linearized else z
+        inputs = np.hstack([state, at])
+        slope = self.regressor.input_gradient(inputs)[:, -family.size :]
+        values = self.regressor.predict(inputs, np.ones((len(z), 1))) + (slope * (z - at)).sum(1)
+        return Control(values, np.hstack([slope / std, slope * at]))
+
+
+def _state(observations: np.ndarray, times: np.ndarray) -> np.ndarray:
+    return np.concatenate([observations, times[:, None]], axis=1, dtype=np.float32)

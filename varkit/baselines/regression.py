@@ -1,0 +1,132 @@
+"""Least squares with a small network and Adam: the engine of every neural baseline."""
+
+from dataclasses import dataclass, replace
+from math import ceil
+
+import numpy as np
+
+from varkit import networks
+from varkit.networks import Network, Normalizer
+from varkit.returns import mean_and_spread
+from varkit.threads import chunks
+
+CHUNK = 2048
+MOMENT_ROWS = 2048
+"""Inputs are standardised by the moments of about this many evenly spaced rows."""
+VALIDATION_ROWS = 20_000
+VALIDATIONS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Regressor:
+    """Predicts sum_j heads_j f_j(inputs), for a network f and known `heads`.
+
+    A fit standardises inputs and targets by its own data, and carries on from the last fit's
+    parameters and Adam moments.
+    """
+
+    hidden: tuple[int, ...] = (32, 32)
+    linear_last: bool = False
+    updates: int = 40
+    epochs: int | None = None
+    """Takes the place of `updates`."""
+    minibatch: int = 128
+    rate: float = 3e-3
+    thorough: bool = False
+    """For a single, final fit: let the rate fall to 0, and keep what does best on the last fifth of the rows."""
+
+    state: np.ndarray | None = None
+    """(3, parameters): the parameters and Adam's two moments."""
+    count: int = 0
+    outputs: int = 1
+    input_mean: np.ndarray | None = None
+    input_spread: np.ndarray | None = None
+    target_mean: float = 0.0
+    target_spread: float = 1.0
+
+    def _parts(self) -> tuple[Network, networks.Layers, Normalizer]:
+        assert self.state is not None and self.input_mean is not None and self.input_spread is not None
+        network = Network.tanh(len(self.input_mean), self.hidden, self.outputs, self.linear_last)
+        return network, network.layers(self.state[0]), Normalizer(self.input_mean, self.input_spread, 10.0)
+
+    def fit(
+        self,
+        inputs: np.ndarray,
+        heads: np.ndarray,
+        targets: np.ndarray,
+        rng: np.random.Generator,
+        weights: np.ndarray | None = None,
+    ) -> "Regressor":
+        """inputs (n, d), heads (n, outputs), targets and weights (n,)."""
+        n, outputs = heads.shape
+        mean, spread = (x.astype(np.float32) for x in mean_and_spread(inputs[:: ceil(n / MOMENT_ROWS)]))
+        target_mean, target_spread = map(float, mean_and_spread(targets))
+        if self.state is None:
+            start = Network.tanh(len(mean), self.hidden, outputs).initial(rng, output_gain=0.0)
+            state = np.stack([start, np.zeros_like(start), np.zeros_like(start)])
+        else:
+            state = self.state.copy()
+        model = replace(
+            self, state=state, outputs=outputs, input_mean=mean, input_spread=spread,
+            target_mean=target_mean, target_spread=target_spread,
+        )  # fmt: skip
+        weights = np.ones(n) if weights is None else weights / max(weights.mean(), 1e-300)
+        data = (inputs, *(x.astype(np.float32) for x in (heads, (targets - target_mean) / target_spread, weights)))
+        updates = self.updates if self.epochs is None else self.epochs * ceil(n / self.minibatch)
+        if self.thorough and n >= 5:
+            return model._descend_and_select(data, updates, rng)
+        return model._descend(data, np.full(updates, self.rate), rng)
+
+    def _descend(self, data: tuple[np.ndarray, ...], rates: np.ndarray, rng: np.random.Generator) -> "Regressor":
+        """One Adam step for each rate, in place on a state that only the running fit holds."""
+        assert self.state is not None
+        network, layers, normalizer = self._parts()
+        parameters, first, second = self.state
+        for count, rate in enumerate(rates.tolist(), start=self.count + 1):
+            rows = rng.integers(len(data[0]), size=self.minibatch)
+            inputs, heads, targets, weights = (x.take(rows, axis=0) for x in data)
+            tape = network.record(layers, normalizer(inputs))
+            errors = (np.einsum("ij,ij->i", tape.outputs, heads) - targets) * weights / self.minibatch
+            gradient = networks.pullback(layers, tape, errors[:, None] * heads)
+            first += 0.1 * (gradient - first)
+            second += 0.001 * (gradient * gradient - second)
+            parameters -= rate * (1 - 0.999**count) ** 0.5 / (1 - 0.9**count) * first / (np.sqrt(second) + 1e-8)
+        return replace(self, count=self.count + len(rates))
+
+    def _descend_and_select(
+        self, data: tuple[np.ndarray, ...], updates: int, rng: np.random.Generator
+    ) -> "Regressor":
+        split = len(data[0]) * 4 // 5
+        train = tuple(x[:split] for x in data)
+        inputs, heads, targets, weights = (x[split :: ceil(split / 4 / VALIDATION_ROWS)] for x in data)
+
+        def loss(model: Regressor) -> float:
+            return float(weights @ ((model._apply(inputs) * heads).sum(1) - targets) ** 2)
+
+        history = [self]
+        for rates in np.array_split(np.linspace(self.rate, 0, updates, endpoint=False), VALIDATIONS):
+            history.append(replace(history[-1], state=np.array(history[-1].state))._descend(train, rates, rng))
+        return min(history, key=loss)
+
+    def _apply(self, inputs: np.ndarray) -> np.ndarray:
+        network, layers, normalizer = self._parts()
+        parts = chunks(len(inputs), CHUNK)
+        return np.concatenate([network.apply(layers, normalizer(inputs[part])) for part in parts])
+
+    def predict(self, inputs: np.ndarray, heads: np.ndarray) -> np.ndarray:
+        """inputs (n, d) and heads (..., n, outputs) -> (..., n). Zeros before any fit."""
+        if self.state is None:
+            return np.zeros(heads.shape[:-1])
+        return self.target_mean + self.target_spread * (self._apply(inputs) * heads).sum(-1, dtype=np.float64)
+
+    def input_gradient(self, inputs: np.ndarray) -> np.ndarray:
+        """d prediction / d inputs, (n, d), for a network with one output and a head of 1."""
+        if self.state is None:
+            return np.zeros(inputs.shape)
+        network, layers, normalizer = self._parts()
+        gradients = []
+        for part in chunks(len(inputs), CHUNK):
+            tape = network.record(layers, normalizer(inputs[part]))
+            delta = networks.backward(layers, tape, np.ones_like(tape.outputs))[0]
+            gradients.append(delta @ layers[0][0].T * (np.abs(tape.inputs[0]) < normalizer.clip))
+        return np.concatenate(gradients) * (self.target_spread / normalizer.std.astype(np.float64))

@@ -1,0 +1,111 @@
+"""The estimator behind every built-in choice: a signal, less cross-fitted baselines, scaled."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from varkit.baselines import ActionBaseline, Baseline, Steps, ZeroBaseline
+from varkit.baselines.protocol import FitsFolds
+from varkit.errors import UsageError
+from varkit.estimators.protocol import Batch, Weights
+from varkit.returns import gae, mean_and_spread
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyGradient:
+    """scale (A - phi) u + correction, where A is GAE under the state baseline (at lambda 1, Y - b).
+
+    With lambda = 1 and no standardising it is unbiased for any K, however bad the fit: a step's baselines
+    have seen nothing of its episode, so they are independent of its action.
+    """
+
+    baseline: Baseline = field(default_factory=ZeroBaseline)
+    folds: int | None = 4
+    """K. With 1 the baselines are those fitted on the previous batch; None is leave-one-out."""
+    same_batch: bool = False
+    """Fit on the batch itself, in place of the folds. This is biased."""
+    action_baseline: ActionBaseline | None = None
+    gae_lambda: float = 1.0
+    scale: float = 1.0
+    standardize: bool = False
+    ipg: bool = False
+    """Scale the signal but not the correction. This is biased."""
+
+    fitted: tuple[Baseline, ...] = ()
+    """Each fold's last fit, from which its next carries on. Earlier batches are independent of this one."""
+    fitted_actions: tuple[ActionBaseline, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.folds is not None and (not isinstance(self.folds, int | np.integer) or self.folds < 1):
+            raise UsageError(f"folds must be a whole number from 1, or None for leave-one-out, not {self.folds}")
+        count = 1 if self.same_batch or self.folds is None else self.folds
+        if len(self.fitted) != count:
+            object.__setattr__(self, "fitted", (self.baseline,) * count)
+        if self.action_baseline is not None and len(self.fitted_actions) != count:
+            object.__setattr__(self, "fitted_actions", (self.action_baseline,) * count)
+
+    @property
+    def lagged(self) -> bool:
+        return self.folds == 1 and not self.same_batch
+
+    def predict(self, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """The mean of the folds' state baselines."""
+        return np.mean([_predict(baseline, observations, times) for baseline in self.fitted], axis=0)
+
+    def weigh(self, batch: Batch, rng: np.random.Generator) -> tuple[Weights, "PolicyGradient"]:
+        steps, whole = batch.steps, self.lagged or self.same_batch
+        folds = batch.folds(1 if whole else self.folds or max(2, len(batch.trajectories.lengths)))
+        fitted = self._fit_states(batch, folds, rng)
+        used = self.fitted if self.lagged else fitted
+        values = np.concatenate(
+            [_predict(b, steps.observations[rows], steps.times[rows]) for b, rows in zip(used, folds, strict=True)]
+        )
+        weights, correction = gae(batch.trajectories, values, batch.gamma, self.gae_lambda), None
+
+        actions = self._fit_actions(batch, folds, fitted, rng) if self.fitted_actions else []
+        if actions:
+            controls = [
+                phi.control(batch.policy, steps.observations[rows], steps.times[rows], steps.actions[rows])
+                for phi, rows in zip(self.fitted_actions if self.lagged else actions, folds, strict=True)
+            ]
+            phi, correction = (np.concatenate(parts) for parts in zip(*controls, strict=True))
+            weights = weights - phi
+
+        mean, spread = mean_and_spread(weights) if self.standardize else (0.0, 1.0)
+        if correction is not None and not self.ipg:
+            correction = correction * (self.scale / spread)
+        if self.same_batch:
+            values = self.predict(steps.observations, steps.times)
+        kept = len(self.fitted)
+        following = replace(self, fitted=tuple(fitted[:kept]), fitted_actions=tuple(actions[:kept]))
+        return Weights((weights - mean) * (self.scale / spread), correction, values), following
+
+    def _fit_states(self, batch: Batch, folds: list[slice], rng: np.random.Generator) -> list[Baseline]:
+        if len(folds) > 1 and isinstance(self.baseline, FitsFolds):
+            return self.baseline.fit_folds(batch.steps, folds)
+        return [
+            self.fitted[k % len(self.fitted)].fit(_others(batch.steps, folds, k), stream)
+            for k, stream in enumerate(rng.spawn(len(folds)))
+        ]
+
+    def _fit_actions(
+        self, batch: Batch, folds: list[slice], states: list[Baseline], rng: np.random.Generator
+    ) -> list[ActionBaseline]:
+        """Fold k's targets come from its own state baseline, because every other one has seen fold k."""
+        steps, fits = batch.steps, []
+        for k, stream in enumerate(rng.spawn(len(folds))):
+            values = _predict(states[k], steps.observations, steps.times)
+            left = replace(steps, targets=gae(batch.trajectories, values, batch.gamma, self.gae_lambda))
+            fits.append(self.fitted_actions[k % len(self.fitted)].fit(_others(left, folds, k), stream))
+        return fits
+
+
+def _others(steps: Steps, folds: list[slice], k: int) -> Steps:
+    return steps if len(folds) == 1 else steps.without(folds[k])
+
+
+def _predict(baseline: Baseline, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
+    values = np.asarray(baseline.predict(observations, times), np.float64)
+    if values.shape != times.shape:
+        raise UsageError(f"{type(baseline).__name__}.predict gave shape {values.shape}, not {times.shape}")
+    return values

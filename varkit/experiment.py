@@ -1,0 +1,198 @@
+"""One run: training, scheduled probes, checkpoints and resuming."""
+
+from contextlib import closing, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import xarray as xr
+
+from varkit import probes, store
+from varkit.agents import agent_from_checkpoint
+from varkit.checkpoint import Checkpoint, checkpoint_path, list_checkpoints, read_checkpoint, write_checkpoint
+from varkit.config import FACTORY, CompareConfig, DecomposeConfig, TrainConfig, train_config
+from varkit.errors import RunError, UsageError
+from varkit.estimators import Estimator, PolicyGradient, build_estimator
+from varkit.progress import Progress, log, silent
+from varkit.run_folder import claim, require_same_run
+from varkit.seeding import draw_seeds, stream
+from varkit.simulators import EnvSource, make_simulator
+from varkit.threads import available_cores, serial_blas
+from varkit.training import RECORDS, Iterate, batch_episodes, first_iterate, iterates
+from varkit.trust_region import OUTCOMES
+
+COUNTS = ("episodes", "sampled_steps", "steps", "line_search")
+
+
+def train(
+    config: TrainConfig | None = None,
+    *,
+    out: str | Path | None = None,
+    estimator: Estimator | None = None,
+    progress: Progress = silent,
+    **options: Any,
+) -> xr.Dataset:
+    """Train a policy, and return the record of the run.
+
+    `options` are keys of `TrainConfig`, and override `config`; `env` may also be a function that makes an
+    environment. `estimator` takes the place of the one that the config describes.
+
+    With `out`, checkpoints and `run.nc` go to that folder, and the same call resumes the run. A run with
+    its own estimator or environment function cannot be resumed, since nothing shows that they are unchanged.
+    """
+    factory = options.pop("env") if callable(options.get("env")) else None
+    config = train_config((asdict(config) if config else {}) | options | ({"env": FACTORY} if factory else {}))
+    run = _Run(config, factory or config.env, estimator, None if out is None else Path(out), progress)
+    begun = run.folder is not None and require_same_run(run.folder, run.settings)
+    if begun and (factory or estimator):
+        raise UsageError(f"{out} holds a run with its own estimator or environment function: choose another folder")
+
+    threads = config.threads or available_cores()
+    with serial_blas(), closing(make_simulator(run.env, horizon=config.horizon, threads=threads)) as simulator:
+        # Whatever can be refused is refused before the folder is touched.
+        current = first_iterate(config, simulator, estimator or build_estimator(config))
+        if not begun:
+            run.probe(run.checkpoint(current))
+        with claim(run.folder, run.settings) if run.folder else nullcontext():
+            current = run.resumed() or current
+            for iterate in chain([current], iterates(config, simulator, current, threads)):
+                run.reached(iterate)
+    return run.dataset()
+
+
+@dataclass
+class _Run:
+    """What a run has recorded so far, and where it keeps it."""
+
+    config: TrainConfig
+    env: EnvSource
+    own_estimator: Estimator | None
+    folder: Path | None
+    progress: Progress
+    history: dict[str, list[float]] = field(default_factory=lambda: {name: [] for name in RECORDS})
+    results: dict[str, dict[int, xr.Dataset]] = field(default_factory=dict)
+    steps: int = 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        own = {"estimator": type(self.own_estimator).__name__} if self.own_estimator else {}
+        return store.settings(self.config) | own
+
+    def _is_due(self, iteration: int, every: int) -> bool:
+        return every > 0 and (iteration % every == 0 or iteration == self.config.iterations)
+
+    def _probe_path(self, kind: str, iteration: int) -> Path:
+        assert self.folder is not None
+        return self.folder / "probes" / f"{kind}-{iteration:06}.nc"
+
+    def resumed(self) -> Iterate | None:
+        if not (self.folder and (paths := list_checkpoints(self.folder))):
+            return None
+        try:
+            saved = read_checkpoint(paths[-1])
+        except UsageError as error:
+            raise UsageError(f"{error}. Remove that file to resume from the checkpoint before it") from error
+        if store.settings(saved.config) != store.settings(self.config):
+            raise UsageError(f"{paths[-1]} belongs to another run")
+        assert saved.estimator is not None
+        self.history = {name: saved.history[name].tolist() for name in RECORDS}
+        for iteration in range(saved.iteration):
+            if self._is_due(iteration, self.config.probe_every):
+                self.probe(read_checkpoint(checkpoint_path(self.folder, iteration)))
+        log.info("resuming %s from iteration %d of %d", self.folder, saved.iteration, self.config.iterations)
+        state = (saved.policy, saved.previous_policy, saved.estimator, saved.episode_length, saved.observation_sums)
+        return Iterate(saved.iteration, saved.steps, *state)
+
+    def checkpoint(self, iterate: Iterate) -> Checkpoint:
+        built_in = not self.own_estimator and isinstance(iterate.estimator, PolicyGradient)
+        return Checkpoint(
+            config=self.config,
+            iteration=iterate.iteration,
+            steps=iterate.steps,
+            policy=iterate.policy,
+            previous_policy=iterate.previous_policy,
+            estimator=cast(PolicyGradient, iterate.estimator) if built_in else None,
+            episode_length=iterate.episode_length,
+            observation_sums=iterate.observation_sums,
+            history={name: np.array(values, np.float64) for name, values in self.history.items()},
+        )
+
+    def reached(self, iterate: Iterate) -> None:
+        """Record an iterate; where they are due, save and probe it."""
+        self.steps = iterate.steps
+        for name, value in iterate.record.items():
+            self.history[name].append(value)
+        self.progress("train", iterate.iteration, self.config.iterations)
+        if any(self._is_due(iterate.iteration, n) for n in (self.config.checkpoint_every, self.config.probe_every)):
+            checkpoint = self.checkpoint(iterate)
+            if self.folder and not (path := checkpoint_path(self.folder, iterate.iteration)).exists():
+                write_checkpoint(checkpoint, path)
+            self.probe(checkpoint)
+            if self.folder:
+                self._save(iterate.iteration)
+
+    def _save(self, iteration: int) -> None:
+        assert self.folder is not None
+        for kind, results in self.results.items():
+            for probed, result in results.items():
+                if not (path := self._probe_path(kind, probed)).exists():
+                    store.save(result, path)
+        if iteration:
+            store.save(self.dataset(), self.folder / "run.nc")
+
+    def probe(self, checkpoint: Checkpoint) -> None:
+        """Run the probes that are due, or read them if they were stored. They draw from their own streams."""
+        iteration = checkpoint.iteration
+        for kind in self.config.probes if self._is_due(iteration, self.config.probe_every) else ():
+            results = self.results.setdefault(kind, {})
+            if iteration in results:
+                continue
+            if self.folder and (path := self._probe_path(kind, iteration)).exists():
+                results[iteration] = store.read(path)
+                continue
+            try:
+                results[iteration] = self._measure(kind, checkpoint)
+            except (RunError, UsageError) as error:
+                raise type(error)(f"{kind} at iteration {iteration}: {error}") from error
+
+    def _measure(self, kind: str, checkpoint: Checkpoint) -> xr.Dataset:
+        config = self.config
+        # The first iterate has no critic, so every probe fits its own and their results line up.
+        agent = replace(agent_from_checkpoint(checkpoint, f"iteration {checkpoint.iteration}"), env=self.env, critic=None)
+        seed = int(draw_seeds(stream(config.seed, kind, checkpoint.iteration), 1)[0])
+        if kind == "decompose":
+            return probes.decompose(
+                agent,
+                DecomposeConfig(
+                    budget=config.probe_budget,
+                    baseline="mlp" if config.baseline == "mlp" else "horizon",
+                    seed=seed,
+                    threads=config.threads,
+                ),
+                progress=self.progress,
+            )
+        episodes = max(batch_episodes(config, checkpoint.episode_length), *config.probe_folds)
+        comparison = CompareConfig(
+            folds=config.probe_folds,
+            episodes=episodes,
+            replicates=config.probe_replicates,
+            seed=seed,
+            threads=config.threads,
+        )
+        return probes.compare(agent, comparison, progress=self.progress)
+
+    def dataset(self) -> xr.Dataset:
+        done = len(self.history["steps"])
+        variables = {}
+        for name, (long_name, units) in RECORDS.items():
+            values = np.array(self.history[name], np.int64 if name in COUNTS else np.float64)
+            variables[name] = ("iteration", values, {"long_name": long_name, "units": units})
+        run = xr.Dataset(variables, {"iteration": np.arange(1, done + 1)})
+        run["line_search"].attrs |= {"flag_values": np.arange(len(OUTCOMES)), "flag_meanings": " ".join(OUTCOMES)}
+        run = store.with_probes(run, self.results)
+        probed = sum(int(d.attrs["simulator_steps"]) for results in self.results.values() for d in results.values())
+        complete = int(done == self.config.iterations)
+        run.attrs = store.attributes("train", self.settings, self.steps + probed, complete=complete)
+        return run

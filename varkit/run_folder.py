@@ -1,0 +1,61 @@
+"""Who may write a run's folder: one process, with the config that the folder began with."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from varkit.errors import UsageError
+from varkit.store import FORMAT_VERSION, require_format, write_atomically
+
+
+def stored_settings(folder: Path) -> dict[str, Any] | None:
+    """The settings of the run in `folder`, or None if it holds none."""
+    path = folder / "config.json"
+    if not path.is_file():
+        if others := [name for name in ("run.nc", "checkpoints", "probes") if (folder / name).exists()]:
+            raise UsageError(f"{folder} holds {others[0]} but no config.json: choose another output folder")
+        return None
+    try:
+        stored = json.loads(path.read_bytes())
+        require_format(stored.get("format_version"), path)
+        return dict(stored["config"])
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, AttributeError) as error:
+        raise UsageError(f"cannot read {path}: it is cut off, or is not a varkit run's") from error
+
+
+def require_same_run(folder: Path, settings: dict[str, Any]) -> bool:
+    """Whether `folder` holds this run already. If it holds another, say how they differ."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file: choose another output folder")
+    stored = stored_settings(folder)
+    if stored is None or stored == settings:
+        return stored is not None
+    keys = [key for key in stored | settings if stored.get(key) != settings.get(key)]
+    changes = ", ".join(f"{key} is {stored.get(key)!r} there and {settings.get(key)!r} here" for key in keys)
+    raise UsageError(f"{folder} holds another run ({changes}): choose another output folder")
+
+
+@contextmanager
+def claim(folder: Path, settings: dict[str, Any]) -> Iterator[None]:
+    """Hold the folder for this run. The system frees the lock however the process ends."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"another process is writing the run in {folder}") from None
+    except OSError as error:
+        raise UsageError(f"cannot write in {folder}: {error.strerror}") from error
+    try:
+        if not require_same_run(folder, settings):
+            content = json.dumps({"format_version": FORMAT_VERSION, "config": settings}, indent=1)
+            write_atomically(folder / "config.json", content.encode())
+        for leftover in folder.rglob(".*.partial"):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()

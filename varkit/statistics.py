@@ -1,0 +1,84 @@
+"""Jackknife intervals from sums over independent groups.
+
+A quantity is carried as its *replicates*, an array (1 + G, ...): its value from all G groups, then from
+all but each. Differences and ratios of replicates are replicates, so every interval is a paired one.
+"""
+
+import numpy as np
+from scipy.special import stdtrit
+
+STATS = ("estimate", "se", "low", "high")
+SKEW_MARGIN = 2.0
+"""A sample shows less skew than its source has, so the measured skew counts double."""
+
+
+def totals(sums: np.ndarray) -> np.ndarray:
+    """The replicates of the total of `sums` (G, ...)."""
+    total = sums.sum(axis=0, keepdims=True)
+    return np.concatenate([total, total - sums])
+
+
+def cross_sums(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """For each group g, the sum over the other groups h of (a_g . b_h + a_h . b_g) / 2.
+
+    (G, ..., P) -> (G, ...). Distinct groups are independent, so each product is unbiased for E a . E b.
+    """
+    total_a, total_b = a.sum(axis=0, dtype=np.float64), b.sum(axis=0, dtype=np.float64)
+    return np.array([(x * (total_b - y) + (total_a - x) * y).sum(-1) / 2 for x, y in zip(a, b, strict=True)])
+
+
+def pair_totals(cross: np.ndarray) -> np.ndarray:
+    """The replicates of the sum over ordered pairs of groups, from `cross_sums`."""
+    total = cross.sum(axis=0, keepdims=True)
+    return np.concatenate([total, total - 2 * cross])
+
+
+def standard_error(replicates: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.sqrt((len(replicates) - 2) * replicates[1:].var(axis=0))
+
+
+def norm_growth(replicates: np.ndarray, raw: np.ndarray) -> np.ndarray:
+    """How fast the sampling variance of a squared norm grows with its true value.
+
+    That variance is 4 g' S g / n plus a constant. `raw` is the squared norm of the sample mean.
+    """
+    return standard_error(replicates) ** 2 / np.maximum(raw, 1e-300)
+
+
+def interval(replicates: np.ndarray, growth: np.ndarray | float = 0.0) -> np.ndarray:
+    """The estimate, its standard error and its 95% limits, (..., 4).
+
+    With skewed data, a low estimate comes with a low standard error, and a t interval falls short. So
+    a limit is placed where the estimate would be t errors away *if that limit were the truth*, letting the
+    variance change by c for each unit moved: d^2 = t^2 (se^2 + c d). The jackknife's third moment gives c,
+    and `growth` adds to it upward. Neither limit is ever nearer than the t interval's.
+    """
+    groups, estimate, se = len(replicates) - 1, replicates[0], standard_error(replicates)
+    t = stdtrit(groups - 1, 0.975)
+    with np.errstate(all="ignore"):
+        influence = np.where(se > 0, (replicates[1:].mean(axis=0) - replicates[1:]) / se, 0)
+        skew = SKEW_MARGIN * se * (influence**3).sum(axis=0)
+        up, down = (t * t * c / 2 for c in (np.maximum(skew, 0) + growth, np.maximum(-skew, 0)))
+        low, high = estimate - down - np.hypot(t * se, down), estimate + up + np.hypot(t * se, up)
+    return np.stack([estimate, se, low, high], axis=-1)
+
+
+def ratio_interval(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """Fieller's interval: the ratios r for which numerator - r denominator may be 0. Possibly unbounded."""
+    numerator, denominator = np.broadcast_arrays(numerator, denominator)
+    groups = len(numerator) - 1
+    t2 = stdtrit(groups - 1, 0.975) ** 2
+    with np.errstate(all="ignore"):
+        estimate = numerator[0] / denominator[0]
+        residual, scale = (x[1:] - x[1:].mean(axis=0) for x in (numerator - estimate * denominator, denominator))
+        rr, rs, ss = ((groups - 1) * (x * y).mean(axis=0) for x, y in [(residual,) * 2, (residual, scale), (scale,) * 2])
+        a = denominator[0] ** 2 - t2 * ss
+        centre, reach = estimate - t2 * rs / a, np.sqrt((t2 * rs) ** 2 + a * t2 * rr) / a
+        low, high = np.where(a > 0, centre - reach, -np.inf), np.where(a > 0, centre + reach, np.inf)
+        return np.stack([estimate, np.sqrt(rr) / np.abs(denominator[0]), low, high], axis=-1)
+
+
+def unresolved(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Whether an interval holds zero. A value that is exactly zero, with no width, is resolved."""
+    return (low <= 0) & (high >= 0) & (low < high)

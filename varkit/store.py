@@ -1,0 +1,112 @@
+"""Results on disk: plain netCDF, replaced atomically."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from varkit.errors import RunError, UsageError
+from varkit.statistics import STATS
+
+FORMAT_VERSION = 1
+PACKAGES = ("varkit", "numpy", "torch", "gymnasium", "mujoco")
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """Write beside the file, then replace it: whatever happens, `path` is the old file or the new one."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}. Earlier results are unchanged") from error
+
+
+def require_format(found: object, path: Path) -> None:
+    if not isinstance(found, int | np.integer):
+        raise UsageError(f"{path} was not written by varkit: it has no format_version")
+    if found > FORMAT_VERSION:
+        raise UsageError(f"{path} has format_version {found}, and this varkit reads up to {FORMAT_VERSION}: upgrade it")
+
+
+def save(dataset: xr.Dataset, path: str | Path) -> None:
+    """Write a result, replacing any file at `path`."""
+    # A loaded file's encoding would cut longer strings to its own width.
+    write_atomically(Path(path), dataset.drop_encoding().to_netcdf(engine="h5netcdf"))
+
+
+def read(path: str | Path) -> xr.Dataset:
+    """One result file, whole and closed again."""
+    path = Path(path)
+    if not path.is_file():
+        raise UsageError(f"there is no file {path}")
+    try:
+        dataset = xr.load_dataset(path, engine="h5netcdf", decode_timedelta=False)
+    except (OSError, ValueError, KeyError) as error:
+        raise UsageError(f"cannot read {path}: it is cut off, or is not a netCDF file") from error
+    require_format(dataset.attrs.get("format_version"), path)
+    return dataset
+
+
+@cache
+def _versions() -> str:
+    return json.dumps({name: version(name) for name in PACKAGES})
+
+
+def settings(config: Any) -> dict[str, Any]:
+    """A config as JSON holds it, less the thread count, which changes no number."""
+    return {key: value for key, value in json.loads(json.dumps(asdict(config))).items() if key != "threads"}
+
+
+def attributes(kind: str, config: Mapping[str, Any], simulator_steps: int, **more: str | float) -> dict[str, Any]:
+    """What every result carries. The config is one JSON string, because netCDF has no None, bool or dict."""
+    common = {"format_version": FORMAT_VERSION, "kind": kind, "config": json.dumps(config), "versions": _versions()}
+    return common | {"simulator_steps": simulator_steps} | more
+
+
+def estimates(dims: tuple[str, ...], values: np.ndarray, long_name: str, units: str) -> xr.DataArray:
+    """`values` (*dims, 4) as a variable with a `stat` dimension."""
+    attrs = {"long_name": long_name, "units": units}
+    return xr.DataArray(values, {"stat": list(STATS)}, (*dims, "stat"), attrs=attrs)
+
+
+def _name_in_run(kind: str, name: str) -> str:
+    if kind == "compare":
+        return f"compare_{name}"
+    return f"probe_{name}" if name in ("episode_return", "episode_length") else name
+
+
+def with_probes(run: xr.Dataset, probes: Mapping[str, Mapping[int, xr.Dataset]]) -> xr.Dataset:
+    """A run with each kind of probe's estimates along `probe_iteration`."""
+    for kind, results in probes.items():
+        if results:
+            parts = [d[[n for n in d.data_vars if "stat" in d[n].dims]] for d in results.values()]
+            joined = xr.concat(parts, "probe_iteration", data_vars="all", coords="minimal", compat="override", join="exact")
+            joined = joined.assign_coords(probe_iteration=list(results))
+            for variable in joined.data_vars.values():
+                variable.attrs["probe"] = kind
+            names = {name: _name_in_run(kind, str(name)) for name in joined.data_vars}
+            run = run.merge(joined.rename(names), join="outer", compat="no_conflicts", combine_attrs="override")
+    return run
+
+
+def probe_of(run: xr.Dataset, kind: str) -> xr.Dataset:
+    """One kind of probe's variables in a run, under the names that the probe itself gives. It may be empty."""
+    names = [str(name) for name, variable in run.data_vars.items() if variable.attrs.get("probe") == kind]
+    prefix = "compare_" if kind == "compare" else "probe_"
+    return run[names].rename({name: name.removeprefix(prefix) for name in names})

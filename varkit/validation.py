@@ -1,0 +1,77 @@
+"""Checks on config values, the same whether they come from Python, a flag or a TOML file."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from functools import cache
+from typing import Any, TypeVar, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from varkit.errors import UsageError
+
+C = TypeVar("C")
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name.
+
+    >>> nearest("flods", ["folds", "seed"])
+    "did you mean 'folds'?"
+    """
+    known = list(known)
+    matches = get_close_matches(name.lower(), known, n=1)
+    return f"did you mean {matches[0]!r}?" if matches else f"choose from {', '.join(known)}"
+
+
+def field_name(config_type: type, key: str) -> str:
+    """The field that `key` names, in any letter case and with hyphens or underscores."""
+    name = key.lower().replace("-", "_")
+    known = [field.name for field in fields(config_type)]
+    if name not in known:
+        raise UsageError(f"unknown key {key!r}; {nearest(name, known)}")
+    return name
+
+
+def named_fields(config_type: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` under their fields' names."""
+    named: dict[str, Any] = {}
+    for key, value in values.items():
+        if (name := field_name(config_type, key)) in named:
+            raise UsageError(f"the key {name!r} is given twice")
+        named[name] = value
+    return named
+
+
+@cache
+def _adapters(config_type: type) -> dict[str, TypeAdapter[Any]]:
+    strict = ConfigDict(strict=True, allow_inf_nan=False)
+    hints = get_type_hints(config_type, include_extras=True)
+    return {name: TypeAdapter(hint, config=strict) for name, hint in hints.items()}
+
+
+def _plain(value: Any, fold: bool) -> Any:
+    """Lists as tuples and NumPy values as Python's; with `fold`, 5e4 as 50000 and TRPO as trpo."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return tuple(_plain(item, fold) for item in value)
+    if fold and isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value.lower().replace("_", "-") if fold and isinstance(value, str) else value
+
+
+def checked(config_type: type, name: str, value: Any) -> Any:
+    """`value` in the one form that the field stores, or a UsageError that names the field."""
+    for fold in (False, True):
+        try:
+            return _adapters(config_type)[name].validate_python(_plain(value, fold))
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"].replace("Input", "it").replace("Tuple", "it")
+    raise UsageError(f"{name} = {value!r} is not allowed: {reason.replace('tuple', 'list')}")
+
+
+def validate(config: Any) -> None:
+    """Check and tidy every field of a frozen dataclass; for its `__post_init__`."""
+    for field in fields(config):
+        object.__setattr__(config, field.name, checked(type(config), field.name, getattr(config, field.name)))
