@@ -6,6 +6,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from gymnasium import spaces
 
+from varkit.errors import UsageError
+
+
+class NotRestorable(UsageError):
+    """The environment cannot be put back exactly into an earlier state. The message says why."""
+
 
 class Transition(NamedTuple):
     """The outcome of one step in each of n slots. The arrays belong to the caller."""

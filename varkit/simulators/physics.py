@@ -1,0 +1,50 @@
+"""Loading MuJoCo models quietly, and reading MuJoCo's reports of a broken state."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+
+import mujoco
+import numpy as np
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Drop MuJoCo's deprecation notices inside the block, and pass on its other warnings.
+
+    MUJOCO_LOG.TXT stays switched off afterwards, because any later step may warn.
+    """
+    config = mujoco.MjLogConfig.get()
+    config.logto_file = False
+    config.set()
+    messages: list[str] = []
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(messages.append)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "compiler attribute .* is deprecated")
+            yield
+    finally:
+        mujoco.set_mju_user_warning(handler)
+    for message in messages:
+        if "deprecated" not in message:
+            warnings.warn(f"MuJoCo: {message}", stacklevel=3)
+
+
+def installed_model(file: str) -> mujoco.MjSpec:
+    """An editable copy of a model that Gymnasium installs."""
+    return mujoco.MjSpec.from_file(str(files("gymnasium") / "envs" / "mujoco" / "assets" / file))
+
+
+def in_range(values: np.ndarray) -> np.ndarray:
+    """MuJoCo's own test of a number. It applies it only when the next step starts."""
+    return np.abs(values) <= mujoco.mjMAXVAL
+
+
+def describe_fault(counts: np.ndarray) -> str:
+    """What went wrong, from one simulation's count of each kind of warning."""
+    kinds = [mujoco.mjtWarning(int(kind)).name for kind in np.flatnonzero(counts)]
+    cause = ", ".join(kinds) or "NaN or huge positions or velocities"
+    hint = "the action holds a NaN" if "mjWARN_BADCTRL" in kinds else "the simulation is unstable"
+    return f"{hint} (MuJoCo: {cause})"

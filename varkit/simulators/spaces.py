@@ -1,0 +1,67 @@
+"""Between an environment's spaces and the flat arrays that policies use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from varkit.errors import UsageError
+
+
+def _is_image(space: spaces.Space) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return any(map(_is_image, space.values() if isinstance(space, spaces.Dict) else space))
+    if not isinstance(space, spaces.Box):
+        return False
+    pixels = sum(side >= 32 for side in space.shape) >= 2 and space.low.min() >= 0 and space.high.max() <= 255
+    return bool(pixels) or (len(space.shape) >= 3 and space.dtype == np.uint8)
+
+
+def check_spaces(name: str, observations: spaces.Space, actions: spaces.Space) -> None:
+    continuous = isinstance(actions, spaces.Box) and np.issubdtype(actions.dtype, np.floating)
+    if not (continuous or isinstance(actions, spaces.Discrete)):
+        raise UsageError(f"{name} has the action space {actions}; varkit needs Discrete, or a Box of floats")
+    if _is_image(observations):
+        raise UsageError(f"{name} has image observations, which varkit does not support; observe the state")
+    try:
+        spaces.flatdim(observations)
+    except (ValueError, NotImplementedError) as error:
+        raise UsageError(
+            f"{name} has the observation space {observations}, which does not flatten to a fixed size"
+        ) from error
+
+
+def flat_dtype(space: spaces.Space) -> np.dtype:
+    """The space's own floating type; float32 for integers and one-hot codes."""
+    dtype = np.dtype(spaces.flatten_space(space).dtype)
+    return dtype if np.issubdtype(dtype, np.floating) else np.dtype(np.float32)
+
+
+def flatten(space: spaces.Space, observations: Sequence[Any], size: int, dtype: np.dtype) -> np.ndarray:
+    """`gymnasium.spaces.flatten` of each observation, as a new (n, size) array."""
+    count = len(observations)
+    if isinstance(space, spaces.Discrete):
+        indices = np.array(observations, np.intp).reshape(count) - int(space.start)
+        return (indices[:, None] == np.arange(size)).astype(dtype)
+    if not isinstance(space, spaces.Box):
+        observations = [spaces.flatten(space, observation) for observation in observations]
+    return np.array(observations, dtype).reshape(count, size)
+
+
+def native_actions(space: spaces.Box | spaces.Discrete, actions: np.ndarray) -> np.ndarray:
+    """A new array of the policy's actions, each row a member of `space`."""
+    if isinstance(space, spaces.Discrete):
+        return np.asarray(actions) + space.start
+    shaped = np.asarray(actions, space.dtype).reshape(len(actions), *space.shape)
+    return np.minimum(np.maximum(shaped, space.low), space.high)
+
+
+def random_actions(space: spaces.Box | spaces.Discrete, rng: np.random.Generator, count: int) -> np.ndarray:
+    """`count` actions as a policy would give them: uniform, within 1 of zero where there is no bound."""
+    if isinstance(space, spaces.Discrete):
+        return rng.integers(space.n, size=count)
+    low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
+    centre = np.clip(0.0, low, high)
+    low, high = np.where(low > -1e6, low, centre - 1), np.where(high < 1e6, high, centre + 1)
+    return rng.uniform(low, high, (count, len(low))).astype(np.float32)
