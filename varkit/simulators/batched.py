@@ -21,7 +21,6 @@ class BatchedSimulator:
     from, the step count and the observation. The tasks draw no noise after the reset.
     """
 
-    capacity = 4096
     replays = False
 
     def __init__(self, name: str, task: Task, horizon: int, threads: int) -> None:
@@ -29,6 +28,8 @@ class BatchedSimulator:
         self._task, self._threads = task, threads
         with quiet_loading():
             self._model = task.build()
+        # Contact forces need an MjData for each slot, at 0.2 MB each.
+        self.capacity = 1024 if task.contact_forces else 4096
         self._low, self._high = self._model.actuator_ctrlrange.T.astype(np.float32, order="C")
         self.action_space: spaces.Box | spaces.Discrete = spaces.Box(self._low, self._high)
         self._duration = self._model.opt.timestep * task.frame_skip
@@ -36,8 +37,11 @@ class BatchedSimulator:
         self.observation_size = self._observations.shape[1]
 
     def _allocate(self, size: int) -> None:
-        batch = self._batch = Batch(self._model, size, min(self._threads, size))
+        batch = self._batch = Batch(self._model, size, min(self._threads, size), self._task.contact_forces)
         self._fields = {name: batch.bind(name) for name in ("qpos", "qvel", *self._task.outputs)}
+        if self._task.contact_forces:
+            self._fields["cfrc_ext"] = np.zeros((size, self._model.nbody, 6))
+            self._contacts, self._scratch = batch.bind("ncon").reshape(size), mujoco.MjData(self._model)
         self._controls = batch.bind("ctrl")
         # A state row starts with the time, qpos and qvel.
         self._motion = batch.state[:, 1 : 1 + self._model.nq + self._model.nv]
@@ -68,9 +72,9 @@ class BatchedSimulator:
             qvel[slot] = task.velocity_noise(rng, nv)
         if task.outputs:
             self._batch.forward(slots)
-        observations = task.observe(data)
-        observations[:, self.observation_size - task.blank_at_reset :] = 0.0
-        self._observations[rows] = observations
+        if task.contact_forces:
+            data["cfrc_ext"][:] = 0.0
+        self._observations[rows] = observations = task.observe(data)
         self._positions[rows] = task.forward(data, model)
         self._elapsed[rows] = 0
         return observations
@@ -89,6 +93,8 @@ class BatchedSimulator:
         except SimulationError as error:
             raise self._fault(error.ids[0], batch.error(int(error.ids[0]))) from error
         self.steps += count
+        if task.contact_forces:
+            self._compute_contact_forces(np.asarray(slots))
 
         data = {name: field[rows] for name, field in self._fields.items()}
         speeds = forward = task.forward(data, self._model)
@@ -104,6 +110,17 @@ class BatchedSimulator:
         self._observations[rows] = observations
         self._elapsed[rows] = elapsed = self._elapsed[rows] + 1
         return Transition(observations, rewards, terminated, elapsed >= self.horizon)
+
+    def _compute_contact_forces(self, slots: np.ndarray) -> None:
+        """As Gymnasium does: after the step, from the contacts of its last Runge-Kutta stage.
+
+        A force sensor would fill the field inside the batch, but from the first stage, with other values.
+        """
+        forces, scratch = self._fields["cfrc_ext"], self._scratch
+        forces[slots] = 0.0
+        for slot in slots[self._contacts[slots] > 0].tolist():
+            mujoco.mj_rnePostConstraint(self._model, self._batch.get_data(slot, scratch))
+            forces[slot] = scratch.cfrc_ext
 
     def _endings(self, slots: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Which of the slots broke in this step. Raises unless the task counts that as an ending."""

@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import gymnasium
 import numpy as np
@@ -12,7 +13,7 @@ from gymnasium import spaces
 
 from varkit.errors import RunError, UsageError
 from varkit.simulators.instance import Instance, Method, State
-from varkit.simulators.physics import describe_fault
+from varkit.simulators.physics import describe_fault, in_range
 from varkit.simulators.protocol import NotRestorable, Transition
 from varkit.simulators.spaces import check_spaces, flat_dtype, flatten, native_actions
 from varkit.simulators.trial import Trial
@@ -45,6 +46,7 @@ class GeneralSimulator:
         self.action_space: spaces.Box | spaces.Discrete = deepcopy(first.action_space)  # type: ignore[assignment]
         self.observation_size, self._dtype = spaces.flatdim(self._space), flat_dtype(self._space)
         self.hidden_state = bool(first.metadata.get("hidden_state"))
+        self._made = WeakValueDictionary({id(first.unwrapped): first.unwrapped})
         self._instances = [Instance(first)]
         for layer in self._instances[0].layers.values():
             if getattr(layer, "update_running_mean", False):
@@ -56,18 +58,18 @@ class GeneralSimulator:
         # Each MuJoCo copy holds a model of several megabytes.
         self.capacity = 128 if self._instances[0].models else 1024
         self._instances.append(self._new_instance())
-        self._warnings: list[list[np.ndarray]] = []
-        self._histories: list[list[Any]] = []
+        self._histories: list[list[Any]] = [[] for _ in range(self.capacity)]
         self._elapsed = np.zeros(self.capacity, np.int64)
         self._observations = np.zeros((self.capacity, self.observation_size), self._dtype)
 
     def _new_instance(self) -> Instance:
         env = self._make()
-        if any(env.unwrapped is other.env.unwrapped for other in self._instances):
+        if id(env.unwrapped) in self._made:
             raise UsageError(
                 f"the env function returns the same {self.name} each time, and varkit needs separate "
                 "copies: make the environment inside the function"
             )
+        self._made[id(env.unwrapped)] = env.unwrapped
         return Instance(env)
 
     @cached_property
@@ -87,9 +89,12 @@ class GeneralSimulator:
             raise ValueError(f"{count} slots asked of a simulator that holds {self.capacity}")
         while len(self._instances) < count:
             self._instances.append(self._new_instance())
-        for instance in self._instances[len(self._histories) : count]:
-            self._histories.append([])
-            self._warnings.append([data.warning.number for data in instance.physics.values()])
+
+    def _start(self, slot: int, seed: int) -> Any:
+        if self._instances[slot].worn:
+            self._instances[slot].env.close()
+            self._instances[slot] = self._new_instance()
+        return self._instances[slot].reset(seed)
 
     def _flatten(self, observations: Sequence[Any]) -> np.ndarray:
         return flatten(self._space, observations, self.observation_size, self._dtype)
@@ -98,7 +103,7 @@ class GeneralSimulator:
         count = len(seeds)
         self._claim(count)
         starts = np.asarray(seeds).tolist()
-        observations = self._flatten([self._instances[slot].reset(seed) for slot, seed in enumerate(starts)])
+        observations = self._flatten([self._start(slot, seed) for slot, seed in enumerate(starts)])
         self._histories[:count] = [[seed] for seed in starts]
         self._observations[:count], self._elapsed[:count] = observations, 0
         return observations
@@ -114,8 +119,10 @@ class GeneralSimulator:
         outcomes = [instances[slot].env.step(action) for slot, action in zip(numbers, native, strict=True)]
         self.steps += len(numbers)
         self._elapsed[slots] = elapsed = self._elapsed[slots] + 1
-        if self._warnings[0]:
-            self._check_physics(numbers)
+        if instances[0].physics and self._is_broken(numbers):
+            slot = next(slot for slot in numbers if self._is_broken([slot]))
+            place = f"{self.name}, step {self._elapsed[slot]} of the episode in slot {slot}"
+            raise RunError(f"{place}: {describe_fault(np.sum(instances[slot].warnings, axis=0))}")
         raw, rewards, terminated, truncated, _ = zip(*outcomes, strict=True)
         self._observations[slots] = observations = self._flatten(raw)
         return Transition(
@@ -125,12 +132,10 @@ class GeneralSimulator:
             np.array(truncated, bool).reshape(-1) | (elapsed >= self.horizon),
         )
 
-    def _check_physics(self, slots: list[int]) -> None:
-        for slot in slots:
-            for counts in self._warnings[slot]:
-                if np.count_nonzero(counts):
-                    place = f"{self.name}, step {self._elapsed[slot]} of the episode in slot {slot}"
-                    raise RunError(f"{place}: {describe_fault(counts)}")
+    def _is_broken(self, slots: list[int]) -> bool:
+        counts = np.concatenate([view for slot in slots for view in self._instances[slot].warnings])
+        motions = np.concatenate([view for slot in slots for view in self._instances[slot].motions])
+        return bool(np.count_nonzero(counts)) or not in_range(motions).all()
 
     def snapshot(self, slots: np.ndarray) -> list[Any]:
         return [self._snapshot(slot) for slot in np.asarray(slots).tolist()]
@@ -150,19 +155,19 @@ class GeneralSimulator:
     def restore(self, snapshots: Sequence[Any], seeds: np.ndarray) -> np.ndarray:
         self._claim(len(snapshots))
         for slot, (snapshot, seed) in enumerate(zip(snapshots, np.asarray(seeds).tolist(), strict=True)):
-            instance = self._instances[slot]
             if snapshot.state is None:
-                self._replay(instance, snapshot)
-                instance.reseed(seed)
+                self._replay(slot, snapshot)
+                self._instances[slot].reseed(seed)
             else:
-                instance.load(snapshot.state, seed)
+                self._instances[slot].load(snapshot.state, seed)
             self._histories[slot] = [*snapshot.history, Reseed(seed)]
             self._observations[slot], self._elapsed[slot] = snapshot.observation, snapshot.elapsed
         return self._observations[: len(snapshots)].copy()
 
-    def _replay(self, instance: Instance, snapshot: Snapshot) -> None:
+    def _replay(self, slot: int, snapshot: Snapshot) -> None:
         seed, *events = snapshot.history
-        observation = instance.reset(seed)
+        observation = self._start(slot, seed)
+        instance = self._instances[slot]
         for event in events:
             if isinstance(event, Reseed):
                 instance.reseed(event.seed)

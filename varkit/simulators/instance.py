@@ -1,7 +1,7 @@
 """One copy of a Gymnasium environment, and moving its state into another copy."""
 
 import inspect
-from copy import copy, deepcopy
+from copy import deepcopy
 from dataclasses import dataclass
 from enum import Flag, auto
 from types import FunctionType
@@ -21,6 +21,7 @@ from varkit.simulators.contents import (
     reseed,
     split_attributes,
 )
+from varkit.simulators.physics import SavedData, load_data, save_data
 
 
 class Method(Flag):
@@ -45,7 +46,7 @@ class State:
     """For each layer, the attributes to share and those to copy."""
     hooked: dict[str, Any]
     """What `get_state` returned."""
-    physics: dict[str, mujoco.MjData]
+    physics: dict[str, SavedData]
     generators: list[tuple[str, Any]]
     links: list[Link]
     constants: list[Any]
@@ -85,15 +86,35 @@ class Instance:
         self.layers = self._of_type(gymnasium.Env)
         self.models = self._of_type(mujoco.MjModel)
         self.physics = self._of_type(mujoco.MjData)
+        self.warnings = [data.warning.number for data in self.physics.values()]
+        self.motions = [view for data in self.physics.values() for view in (data.qpos, data.qvel)]
         self.hooked = {path: layer for path, layer in self.layers.items() if _has_hooks(layer)}
+        code = [*self.layers.values(), *self._of_type(FunctionType).values()]
+        self._custom = any(
+            not str(part.__module__).startswith(("gymnasium.", "varkit.")) and not is_constant(part)
+            for part in code
+        )
         self._generators = generators_in(found)
+        self._worlds = [
+            (layer, name, value)
+            for layer in self.layers.values()
+            for name, value in vars(layer).items()
+            if type(value).__name__ == "b2World"
+        ]
+        self._used = False
         self._spares: dict[str, np.random.Generator] = {}
 
     def _of_type(self, kind: type) -> dict[str, Any]:
         return {path: value for path, value in self._fixtures.items() if isinstance(value, kind)}
 
+    @property
+    def worn(self) -> bool:
+        """Whether `reset` keeps a used Box2D world, whose order of contacts depends on earlier episodes."""
+        return self._used and any(getattr(layer, name) is world for layer, name, world in self._worlds)
+
     def reset(self, seed: int) -> Any:
         """Also seeds the generators that were made with the environment, which `reset` often leaves."""
+        self._used = True
         reseed(self._generators, seed)
         return self.env.reset(seed=seed)[0]
 
@@ -127,7 +148,7 @@ class Instance:
         return State(
             attributes={path: (shared, deepcopy(rest, memo)) for path, (shared, rest) in layers.items()},
             hooked={path: deepcopy(layer.get_state()) for path, layer in hooks.items()},
-            physics={path: copy(data) for path, data in self.physics.items()},
+            physics={path: save_data(data, self._custom) for path, data in self.physics.items()},
             generators=[] if hooks else deepcopy(generators_in(found), memo),
             links=links,
             constants=constants,
@@ -148,7 +169,7 @@ class Instance:
             for name, value in rest.items():
                 attributes[name] = deepcopy(value, memo)
         for path, data in state.physics.items():
-            mujoco.mj_copyData(self.physics[path], self.physics[path].model, data)
+            load_data(self.physics[path], data)
         if state.hooked:  # `set_state` may have brought in generators of its own.
             self.reseed(seed)
         else:

@@ -23,7 +23,7 @@ from varkit.simulators.timed import TimedSimulator
 EnvSource: TypeAlias = str | Callable[[], gymnasium.Env] | Callable[[], Simulator]
 """A Gymnasium id, or a function that makes a new environment or a `Simulator`."""
 
-BATCHED_TASKS = {name: task for name, task in (stock.TASKS | rllab.TASKS).items() if not task.blank_at_reset}
+BATCHED_TASKS = stock.TASKS | rllab.TASKS
 
 
 def make_simulator(

@@ -1,12 +1,17 @@
-"""Loading MuJoCo models quietly, and reading MuJoCo's reports of a broken state."""
+"""Loading MuJoCo models quietly, saving a simulation, and reading MuJoCo's reports of a broken state."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from importlib.resources import files
 
 import mujoco
 import numpy as np
+
+_INTEGRATION = int(mujoco.mjtState.mjSTATE_INTEGRATION)
+
+SavedData = mujoco.MjData | tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @contextmanager
@@ -35,6 +40,24 @@ def quiet_loading() -> Iterator[None]:
 def installed_model(file: str) -> mujoco.MjSpec:
     """An editable copy of a model that Gymnasium installs."""
     return mujoco.MjSpec.from_file(str(files("gymnasium") / "envs" / "mujoco" / "assets" / file))
+
+
+def save_data(data: mujoco.MjData, whole: bool) -> SavedData:
+    """The whole MjData, or at a hundredth of the cost what Gymnasium's own tasks read before they step."""
+    if whole:
+        return copy(data)
+    state = np.empty(mujoco.mj_stateSize(data.model, _INTEGRATION))
+    mujoco.mj_getState(data.model, data, state, _INTEGRATION)
+    return state, data.xpos.copy(), data.xipos.copy()
+
+
+def load_data(data: mujoco.MjData, saved: SavedData) -> None:
+    if isinstance(saved, tuple):
+        state, data.xpos, data.xipos = saved
+        mujoco.mj_setState(data.model, data, state, _INTEGRATION)
+        data.warning.number[:] = 0
+    else:
+        mujoco.mj_copyData(data, data.model, saved)
 
 
 def in_range(values: np.ndarray) -> np.ndarray:

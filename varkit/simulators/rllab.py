@@ -14,9 +14,7 @@ from gymnasium.envs.mujoco import MujocoEnv
 from gymnasium.utils import EzPickle
 
 from varkit.simulators.physics import in_range, installed_model, quiet_loading
-from varkit.simulators.task import Fields, Task, below, clip, normal, squares, upright
-
-Scores = tuple[np.ndarray, np.ndarray]
+from varkit.simulators.task import Fields, Scores, Task, below, clip, normal, squares, upright
 
 
 def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:

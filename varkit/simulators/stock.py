@@ -9,30 +9,12 @@ import mujoco
 import numpy as np
 
 from varkit.simulators.physics import installed_model
-from varkit.simulators.task import Fields, Task, below, clip, normal, squares, uniform, upright
-
-Scores = tuple[np.ndarray, np.ndarray]
+from varkit.simulators.task import Fields, Scores, Task, below, clip, normal, squares, uniform, upright
 
 
-def _plain(file: str) -> mujoco.MjModel:
-    return installed_model(file).compile()
-
-
-def _with_contact_forces(file: str) -> mujoco.MjModel:
-    """The model, with a sensor whose only job is to make MuJoCo fill `cfrc_ext`.
-
-    Gymnasium computes that field after the step, from the contacts of the last Runge-Kutta stage.
-    An ordinary sensor would compute it at the first stage; a delayed one is read after the last.
-    """
+def _build(file: str) -> mujoco.MjModel:
     spec = installed_model(file)
-    site = spec.body("torso").add_site(name="contact_probe")
-    spec.add_sensor(
-        type=mujoco.mjtSensor.mjSENS_FORCE,
-        objtype=mujoco.mjtObj.mjOBJ_SITE,
-        objname=site.name,
-        nsample=1,
-        delay=spec.option.timestep,
-    )
+    spec.memory = 2**22  # Reserved for each MjData; a Humanoid lying on the floor uses under a tenth of it.
     return spec.compile()
 
 
@@ -102,7 +84,7 @@ def _score_humanoid(data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Sc
 TASKS = {
     "Hopper-v5": Task(
         entry_point="gymnasium.envs.mujoco.hopper_v5:HopperEnv",
-        build=partial(_plain, "hopper.xml"),
+        build=partial(_build, "hopper.xml"),
         frame_skip=4,
         position_noise=uniform(0.005),
         velocity_noise=uniform(0.005),
@@ -112,7 +94,7 @@ TASKS = {
     ),
     "Walker2d-v5": Task(
         entry_point="gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv",
-        build=partial(_plain, "walker2d_v5.xml"),
+        build=partial(_build, "walker2d_v5.xml"),
         frame_skip=4,
         position_noise=uniform(0.005),
         velocity_noise=uniform(0.005),
@@ -122,7 +104,7 @@ TASKS = {
     ),
     "HalfCheetah-v5": Task(
         entry_point="gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv",
-        build=partial(_plain, "half_cheetah.xml"),
+        build=partial(_build, "half_cheetah.xml"),
         frame_skip=5,
         position_noise=uniform(0.1),
         velocity_noise=normal(0.1),
@@ -132,7 +114,7 @@ TASKS = {
     ),
     "Swimmer-v5": Task(
         entry_point="gymnasium.envs.mujoco.swimmer_v5:SwimmerEnv",
-        build=partial(_plain, "swimmer.xml"),
+        build=partial(_build, "swimmer.xml"),
         frame_skip=4,
         position_noise=uniform(0.1),
         velocity_noise=uniform(0.1),
@@ -142,26 +124,26 @@ TASKS = {
     ),
     "Ant-v5": Task(
         entry_point="gymnasium.envs.mujoco.ant_v5:AntEnv",
-        build=partial(_with_contact_forces, "ant.xml"),
+        build=partial(_build, "ant.xml"),
         frame_skip=5,
         position_noise=uniform(0.1),
         velocity_noise=normal(0.1),
         observe=_observe_ant,
         forward=_torso_x,
         score=_score_ant,
-        outputs=("xpos", "cfrc_ext"),
-        blank_at_reset=13 * 6,
+        outputs=("xpos",),
+        contact_forces=True,
     ),
     "Humanoid-v5": Task(
         entry_point="gymnasium.envs.mujoco.humanoid_v5:HumanoidEnv",
-        build=partial(_with_contact_forces, "humanoid.xml"),
+        build=partial(_build, "humanoid.xml"),
         frame_skip=5,
         position_noise=uniform(0.01),
         velocity_noise=uniform(0.01),
         observe=_observe_humanoid,
         forward=_mass_centre_x,
         score=_score_humanoid,
-        outputs=("xipos", "cinert", "cvel", "qfrc_actuator", "cfrc_ext"),
-        blank_at_reset=13 * 6,
+        outputs=("xipos", "cinert", "cvel", "qfrc_actuator"),
+        contact_forces=True,
     ),
 }

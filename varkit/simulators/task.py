@@ -9,6 +9,9 @@ import numpy as np
 Fields = Mapping[str, np.ndarray]
 """MjData fields by name, each with a leading axis of n simulations."""
 
+Scores = tuple[np.ndarray, np.ndarray]
+"""Rewards, and whether each episode terminated."""
+
 Noise = Callable[[np.random.Generator, int], np.ndarray]
 
 
@@ -26,14 +29,14 @@ class Task:
     """A new (n, observation_size) array."""
     forward: Callable[[Fields, mujoco.MjModel], np.ndarray]
     """(n,) forward positions, whose change over a step gives the speed. With `refresh`, the speeds."""
-    score: Callable[[Fields, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
-    """(fields, speeds, clipped float32 actions) -> (rewards, terminated)."""
+    score: Callable[[Fields, np.ndarray, np.ndarray], Scores]
+    """From the fields, the speeds and the clipped float32 actions."""
     outputs: tuple[str, ...] = ()
     """The derived fields that the formulas read, beside qpos and qvel."""
     refresh: int = 0
     """The mjtStage up to which derived fields are computed again after a step."""
-    blank_at_reset: int = 0
-    """How many entries at the end of the first observation are zero."""
+    contact_forces: bool = False
+    """Whether the formulas also read `cfrc_ext`, which a step does not compute."""
     ends_on_fault: bool = False
     """Whether a broken state ends the episode, where otherwise it is an error."""
 

@@ -73,7 +73,7 @@ class Trial:
     def _is_exact(self, method: Method, source: Instance, target: Instance) -> bool:
         """Whether a used copy, given the state of another, goes on as that one does under the same noise."""
         source.reset(0)
-        state = source.save(method)
+        source.save(method)  # If this raises, it does so before any step is spent.
         lead, actions = np.split(self._actions, [len(self._actions) // 3])
         for taken in range(len(lead)):
             if self._run(source, lead[taken : taken + 1])[1]:

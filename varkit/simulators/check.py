@@ -1,0 +1,186 @@
+"""Checking, through the protocol alone, that an environment can be branched."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import combinations
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from varkit.errors import RunError, UsageError
+from varkit.seeding import draw_seeds, stream
+from varkit.simulators.general import GeneralSimulator
+from varkit.simulators.make import EnvSource, is_simulator, make_simulator
+from varkit.simulators.protocol import NotRestorable, Simulator
+from varkit.simulators.spaces import random_actions
+from varkit.simulators.timed import TimedSimulator
+
+EPISODES = 6
+WINDOW = 6
+"""The most steps before a snapshot, and the most after it."""
+SHORT = 60
+"""With a horizon up to this, one restored episode is also run to its end."""
+
+_OWN_NOISE = "Draw all noise from self.np_random, or from another generator that the environment holds"
+_ADVICE = "See 'Making an environment restorable' in docs/environments.md"
+
+
+class Frame(NamedTuple):
+    """What one slot showed after a reset, a restore or a step."""
+
+    observation: tuple[float, ...]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+
+
+Path = list[Frame]
+
+
+def _play(simulator: Simulator, observations: np.ndarray, plans: Sequence[np.ndarray]) -> list[Path]:
+    """Run slot i from `observations[i]` through the actions `plans[i]`, or until its episode ends."""
+    paths = [[Frame(tuple(row))] for row in observations.tolist()]
+    for t in range(max(map(len, plans))):
+        ended = [path[-1].terminated or path[-1].truncated for path in paths]
+        slots = [slot for slot, plan in enumerate(plans) if t < len(plan) and not ended[slot]]
+        if not slots:
+            break
+        outcome = simulator.step(np.array(slots), np.array([plans[slot][t] for slot in slots]))
+        for slot, row, *rest in zip(slots, *(part.tolist() for part in outcome), strict=True):
+            paths[slot].append(Frame(tuple(row), *rest))
+    for path in paths:
+        for t, frame in enumerate(path):
+            if not np.isfinite([*frame.observation, frame.reward]).all():
+                raise RunError(f"{simulator.name} gave a NaN or an infinity after {t} random actions")
+    return paths
+
+
+def _difference(paths: Sequence[Path], others: Sequence[Path]) -> str | None:
+    """Where two sets of paths first differ, as far as both go."""
+    for path, other in zip(paths, others, strict=True):
+        for t, frames in enumerate(zip(path, other, strict=False)):
+            for field, left, right in zip(Frame._fields, *frames, strict=True):
+                if left != right:
+                    part = field if field in ("observation", "reward") else f"{field} flag"
+                    return f"the {part} differs " + (f"at step {t}" if t else "from the start")
+    return None
+
+
+def check_simulator(env: EnvSource | Simulator, *, horizon: int | None = None, seed: int = 0) -> None:
+    """Raise `NotRestorable`, with the cause and the fix, unless `env` can be branched exactly.
+
+    It checks that a seed and the same actions replay exactly, in any slot; that a snapshot continues
+    in another used slot as it does in its own; and that after a restore equal seeds share their noise
+    and different seeds do not. It takes a few hundred steps, and overwrites a simulator's first slots.
+    Passing is evidence, not proof: it sees only the first steps of a few episodes of random actions.
+
+    >>> check_simulator("FrozenLake-v1")
+    """
+    if isinstance(env, type) or not is_simulator(env):
+        with closing(make_simulator(cast(EnvSource, env), horizon=horizon)) as simulator:
+            return _check(simulator, seed)
+    return _check(make_simulator(lambda: cast(Simulator, env), horizon=horizon), seed)
+
+
+def _check(simulator: Simulator, seed: int) -> None:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or seed < 0:
+        raise UsageError(f"seed must be a whole number of at least 0, not {seed!r}")
+    rng, count = stream(seed, "check_simulator"), min(EPISODES, simulator.capacity)
+    core = simulator
+    while isinstance(core, TimedSimulator):
+        core = core.inner
+
+    def refuse(cause: str, fix: str) -> NotRestorable:
+        return NotRestorable(f"{simulator.name} cannot be restored exactly: {cause}. {fix}. {_ADVICE}")
+
+    # All episodes get the same actions, so that two which start alike can be compared.
+    actions = random_actions(simulator.action_space, rng, SHORT)
+    seeds = draw_seeds(rng, count)
+    originals = _play(simulator, simulator.reset(seeds), [actions[: 2 * WINDOW]] * count)
+
+    # From here on each episode sits in a slot that another has used.
+    originals, seeds = originals[::-1], seeds[::-1].copy()
+    cuts = [(len(path) - 1) // 2 for path in originals]
+    leads = _play(simulator, simulator.reset(seeds), [actions[:cut] for cut in cuts])
+    if where := _difference(leads, originals):
+        raise refuse(
+            f"with the same seed and actions in a used copy, {where}",
+            f"Make reset(seed) set all of the state, and keep nothing from earlier episodes. {_OWN_NOISE}",
+        )
+    snapshots = simulator.snapshot(np.arange(count))
+    plans = [actions[cut : cut + WINDOW] for cut in cuts]
+    tails = [
+        [Frame(path[cut].observation), *path[cut + 1 :]] for path, cut in zip(originals, cuts, strict=True)
+    ]
+
+    def branch(seeds: np.ndarray, shift: int) -> list[Path]:
+        """Each snapshot's continuation in the slot `shift` places below its own."""
+        order = np.roll(np.arange(count), -shift)
+        observations = simulator.restore([snapshots[i] for i in order], seeds[order])
+        paths = _play(simulator, observations, [plans[i] for i in order])
+        return [paths[slot] for slot in np.argsort(order)]
+
+    shared = draw_seeds(rng, count)
+    at_home = branch(shared, 0)
+    if _difference([path[:1] for path in at_home], tails):
+        raise refuse("restoring returns another observation", "Keep the observation in the snapshot")
+    if where := _difference(at_home, branch(shared, 1)):
+        raise refuse(
+            f"after restoring one snapshot into two copies with the same seed, {where}",
+            f"The snapshot must hold all of the state, and must not change when it is used. {_OWN_NOISE}",
+        )
+    if simulator.horizon <= SHORT:
+        _check_horizon(simulator, snapshots[0], actions[cuts[0] : simulator.horizon], shared[:1])
+    if any(_difference(at_home, branch(draw_seeds(rng, count), 0)) for _ in range(2)):
+        return  # The seed decides the noise, so the original episodes are no guide to the restored ones.
+
+    # Rare noise can send one original episode its own way, but hardly three. The general simulator has
+    # made this comparison already, and with the noise held equal.
+    strays = [
+        where for pair in zip(at_home, tails, strict=True) if (where := _difference(pair[:1], pair[1:]))
+    ]
+    if len(strays) >= min(3, count) and not isinstance(core, GeneralSimulator):
+        raise refuse(
+            f"between an episode and its restored copy, {strays[0]}",
+            "The snapshot must hold all of the state, at full precision, and the noise must follow the seed",
+        )
+    hidden_state = getattr(core, "hidden_state", False)
+    if not (strays or hidden_state) and _noise_is_frozen(simulator, originals, seeds, actions, rng):
+        raise refuse(
+            "episodes that look the same go on differently, yet a restored one goes on in the same way under "
+            "every seed, so branches would share their noise",
+            f"{_OWN_NOISE}, in the step that uses it. If the difference is state that the agent is not "
+            'meant to see, declare it with metadata = {"hidden_state": True}',
+        )
+
+
+def _noise_is_frozen(
+    simulator: Simulator,
+    paths: Sequence[Path],
+    seeds: np.ndarray,
+    actions: np.ndarray,
+    rng: np.random.Generator,
+) -> bool:
+    """Whether two episodes start alike and part ways, and do just the same when restored with one seed.
+
+    Noise that follows the seed, however rare, would keep the two together.
+    """
+    for first, second in combinations(range(len(paths)), 2):
+        if paths[first][0] == paths[second][0] and paths[first] != paths[second]:
+            simulator.reset(seeds[[first, second]])
+            snapshots, plans = simulator.snapshot(np.arange(2)), [actions[: 2 * WINDOW]] * 2
+            return all(
+                _play(simulator, simulator.restore(snapshots, np.full(2, seed)), plans)
+                == [paths[first], paths[second]]
+                for seed in draw_seeds(rng, 2)
+            )
+    return False
+
+
+def _check_horizon(simulator: Simulator, snapshot: Any, rest: np.ndarray, seeds: np.ndarray) -> None:
+    last = _play(simulator, simulator.restore([snapshot], seeds), [rest])[0][-1]
+    if not (last.terminated or last.truncated):
+        raise NotRestorable(
+            f"{simulator.name} cannot be restored exactly: a restored episode runs past the horizon of "
+            f"{simulator.horizon}. Keep the step count in the snapshot, and truncate at the horizon"
+        )
