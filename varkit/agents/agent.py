@@ -32,5 +32,7 @@ class Agent:
     """The policy one update earlier."""
     estimator: Any = None
     """The `Estimator` of a varkit run, with its fitted baselines."""
+    action_bounds: tuple[np.ndarray, np.ndarray] | None = None
+    """The low and high ends of the continuous actions in training. Other bounds mean another task."""
     notes: tuple[str, ...] = ()
     """What the user should know about how the agent was read, such as a retired id that was mapped."""

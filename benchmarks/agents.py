@@ -1,0 +1,110 @@
+"""Returns of RL Zoo agents with sampled actions: varkit's reading of each beside SB3's own run.
+
+python benchmarks/agents.py FOLDER, where FOLDER holds ALGORITHM/ENV_N.
+"""
+
+import argparse
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from sb3_contrib import TRPO
+from sb3_contrib.common.wrappers import TimeFeatureWrapper
+from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
+
+from varkit.agents import Agent, load_agent
+from varkit.errors import UsageError
+from varkit.rollout import collect
+from varkit.simulators import make_simulator
+from varkit.simulators.physics import quiet_loading
+from varkit.threads import serial_blas
+
+ALGORITHMS = {"a2c": A2C, "ppo": PPO, "trpo": TRPO}
+
+
+class Unused:
+    """Stands for the spaces and generators of the retired `gym` package."""
+
+    def __init__(self, *args: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
+
+
+class WithoutGym(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return Unused if module.startswith(("gym.", "numpy.random")) else super().find_class(module, name)
+
+
+def as_trained(env: gymnasium.Env, time_feature: bool) -> gymnasium.Env:
+    """Ant-v3 gave 27 numbers, then 84 contact forces that were all zero."""
+    if env.spec is not None and env.spec.id == "Ant-v5":
+        space = gymnasium.spaces.Box(-np.inf, np.inf, (111,), np.float64)
+        env = gymnasium.wrappers.TransformObservation(env, lambda x: np.pad(x[:27], (0, 84)), space)
+    return TimeFeatureWrapper(env) if time_feature else env
+
+
+def sb3_returns(folder: Path, agent: Agent, episodes: int) -> np.ndarray:
+    """SB3's loader runs code from the files, so give this only agents that you trust."""
+    name = folder.name.rpartition("_")[0]
+    venv: Any = make_vec_env(
+        agent.env, episodes, seed=0, wrapper_class=lambda env: as_trained(env, agent.time_feature)
+    )
+    spaces = {"observation_space": venv.observation_space, "action_space": venv.action_space}
+    if (statistics := folder / name / "vecnormalize.pkl").exists():
+        with statistics.open("rb") as file:
+            wrapper: VecNormalize = WithoutGym(file).load()
+        vars(wrapper).update(spaces, training=False)
+        wrapper.set_venv(venv)
+        venv = wrapper
+    schedules = dict.fromkeys(["learning_rate", "lr_schedule", "clip_range"], 0.0)
+    model = ALGORITHMS[folder.parent.name].load(
+        folder / f"{name}.zip", device="cpu", custom_objects=spaces | schedules
+    )
+    torch.manual_seed(0)
+    return np.array(
+        evaluate_policy(model, venv, episodes, deterministic=False, return_episode_rewards=True)[0]
+    )
+
+
+def summary(returns: np.ndarray) -> str:
+    return f"{returns.mean():,.0f} ± {returns.std(ddof=1) / np.sqrt(len(returns)):,.0f}"
+
+
+def row(folder: Path, episodes: int) -> list[str]:
+    try:
+        agent = load_agent(folder)
+    except UsageError as error:
+        return ["", f"refused: {str(error).partition(': ')[2]}", ""]
+    simulator = make_simulator(agent.env, horizon=agent.horizon, time_feature=agent.time_feature)
+    ours = collect(simulator, agent.policy, episodes, np.random.default_rng(0)).episode_returns
+    simulator.close()
+    try:
+        theirs = summary(sb3_returns(folder, agent, episodes))
+    except (ImportError, RuntimeError, TypeError, ValueError) as error:
+        theirs = f"cannot load it ({type(error).__name__})"
+    return [str(agent.env), summary(ours), theirs]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--episodes", type=int, default=24)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    print("| Agent | Runs on | varkit | SB3 |\n|---|---|---|---|")
+    with serial_blas(), quiet_loading():
+        for folder in sorted(args.folder.glob("*/*_[0-9]*")):
+            cells = [f"{folder.parent.name}/{folder.name}", *row(folder, args.episodes)]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

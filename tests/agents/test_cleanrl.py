@@ -1,0 +1,74 @@
+"""CleanRL's PPO checkpoints."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from varkit.agents import load_agent
+from varkit.errors import UsageError
+
+OBSERVATIONS = 5 * np.random.default_rng(0).standard_normal((20, 3), np.float32)
+
+
+def checkpoint(folder, actor, activation=nn.Tanh):
+    torch.manual_seed(0)
+    agent = nn.Module()
+    for name, outputs in {"critic": 1, actor: 2}.items():
+        layers = nn.Linear(3, 8), activation(), nn.Linear(8, 8), activation(), nn.Linear(8, outputs)
+        agent.add_module(name, nn.Sequential(*layers))
+    if actor == "actor_mean":
+        agent.actor_logstd = nn.Parameter(torch.tensor([[0.3, -0.2]]))
+    folder.mkdir(exist_ok=True)
+    torch.save(agent.state_dict(), folder / "ppo.cleanrl_model")
+    return agent.requires_grad_(False), folder / "ppo.cleanrl_model"
+
+
+@pytest.mark.parametrize(("module", "activation"), [(nn.Tanh, None), (nn.ReLU, "relu")])
+def test_discrete(tmp_path, module, activation):
+    theirs, path = checkpoint(tmp_path / "CartPole-v1__ppo__1__1700000000", "actor", module)
+    agent, x = load_agent(path.parent, activation=activation), torch.as_tensor(OBSERVATIONS)
+    np.testing.assert_allclose(agent.policy.outputs(OBSERVATIONS), theirs.actor(x), atol=1e-6)
+    np.testing.assert_allclose(agent.critic(OBSERVATIONS, None), theirs.critic(x)[:, 0], atol=1e-6)
+    assert (agent.env, agent.gamma, agent.bootstrap) == ("CartPole-v1", None, False)
+    assert any("tanh is assumed" in note for note in agent.notes) is (activation is None)
+
+
+def test_continuous_needs_its_normaliser(tmp_path):
+    theirs, path = checkpoint(tmp_path, "actor_mean")
+    with pytest.raises(UsageError, match="--normalizer"):
+        load_agent(path, env="Pendulum-v1")
+    assert load_agent(path, env="Pendulum-v1", normalizer="none").policy.normalizer is None
+
+    np.savez(tmp_path / "stats.npz", mean=[1, 2, 3], var=[4, 0.01, 1], return_var=9.0)
+    agent = load_agent(path, env="Pendulum-v1", normalizer=tmp_path / "stats.npz")
+    x = torch.as_tensor(np.clip((OBSERVATIONS - [1, 2, 3]) / [2, 0.1, 1], -10, 10)).float()
+    expected = torch.cat([theirs.actor_mean(x), theirs.actor_logstd.expand(20, 2)], 1)
+    np.testing.assert_allclose(agent.policy.outputs(OBSERVATIONS), expected, atol=1e-5)
+    np.testing.assert_allclose(agent.critic(OBSERVATIONS, None), 3 * theirs.critic(x)[:, 0], atol=1e-5)
+
+    np.savez(tmp_path / "stats.npz", mean=[1, 2, 3], var=[4, 0.01, 1])
+    assert load_agent(path, env="Pendulum-v1", normalizer=tmp_path / "stats.npz").critic is None
+    np.savez(tmp_path / "stats.npz", mean=[1, np.nan, 3], var=[4, 0.01, 1])
+    with pytest.raises(UsageError, match="not valid"):
+        load_agent(path, env="Pendulum-v1", normalizer=tmp_path / "stats.npz")
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [
+        ({"lstm.weight_ih_l0": torch.zeros(4, 3)}, "recurrent"),
+        ({"network.0.weight": torch.zeros(2, 2, 2, 2)}, "image"),
+        ({"network.0.weight": torch.zeros(2, 2)}, "off-policy"),
+        (({"fc1.weight": torch.zeros(2, 2)}, {}), "one network's state dict"),
+    ],
+)
+def test_refused_by_name(tmp_path, state, cause):
+    torch.save(state, tmp_path / "agent.pt")
+    with pytest.raises(UsageError, match=f": .*{cause}"):
+        load_agent(tmp_path / "agent.pt", env="Pendulum-v1")
+
+
+def test_activation_is_not_for_agents_that_name_theirs(plain):
+    with pytest.raises(UsageError, match="only for CleanRL"):
+        load_agent(plain, activation="relu")

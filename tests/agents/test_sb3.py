@@ -1,0 +1,221 @@
+"""SB3 zips: the same numbers as SB3, the right normaliser, and refusals by name."""
+
+import pickle
+import subprocess
+import sys
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from sb3_contrib import TQC, TRPO, MaskablePPO, RecurrentPPO
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from torch import nn
+
+from varkit.agents import find_checkpoints, load_agent
+from varkit.errors import UsageError
+
+PENDULUM = "Pendulum-v1"
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "normalize", "activation", "net_arch"),
+    [
+        (PPO, PENDULUM, None, nn.Tanh, [8, 8]),
+        (PPO, "Hopper-v5", {"clip_obs": 2.0, "epsilon": 0.01}, nn.ReLU, {"pi": [7, 5, 6], "vf": [9]}),
+        (PPO, "CartPole-v1", {"norm_reward": False}, nn.GELU, [4] * 7),
+        (PPO, "Acrobot-v1", None, nn.Identity, [8]),
+        (A2C, PENDULUM, {"norm_obs": False}, nn.ELU, {"pi": [], "vf": [8]}),
+        (A2C, "CartPole-v1", None, nn.LeakyReLU, [8, 8]),
+        (TRPO, PENDULUM, None, nn.SiLU, {"pi": [8], "vf": []}),
+        (TRPO, "Acrobot-v1", {}, nn.Sigmoid, [8, 8]),
+        (TRPO, PENDULUM, {}, nn.Tanh, []),
+    ],
+)
+def test_matches_sb3(train, save, assert_matches, tmp_path, algorithm, env, normalize, activation, net_arch):
+    model = train(env, algorithm, normalize, activation_fn=activation, net_arch=net_arch)
+    for agent in (load_agent(save(model, tmp_path), env=env), load_agent(model)):
+        assert_matches(pickle.loads(pickle.dumps(agent)), model)
+        assert (agent.env, agent.gamma, agent.gae_lambda) == (env, 0.97, 0.9)
+        assert (agent.batch_steps, agent.train_steps, agent.bootstrap, agent.notes) == (32, 64, True, ())
+
+
+def test_discrete_observations_are_one_hot(train, save, assert_matches, tmp_path):
+    model = train("FrozenLake-v1")
+    agent = load_agent(save(model, tmp_path), env="FrozenLake-v1")
+    assert_matches(agent, model, np.arange(16), np.eye(16, dtype=np.float32))
+
+
+def test_settings_that_json_cannot_hold(train, save, tmp_path):
+    model = train()
+    model.gamma, model.n_steps = np.float32(0.5), np.int64(10)
+    agent = load_agent(save(model, tmp_path).with_suffix(""), env=PENDULUM)
+    assert (agent.gamma, agent.batch_steps) == (0.5, 20)
+    np.testing.assert_array_equal(agent.action_bounds, [[-2], [2]])
+
+
+def test_shared_trunk_of_version_1(train, save, rewrite, assert_matches, tmp_path):
+    """net_arch=[8, dict(pi=[6], vf=[5, 4])] is today's network with the first layers tied."""
+    model = train(net_arch={"pi": [8, 6], "vf": [8, 5, 4]})
+    nets = model.policy.mlp_extractor
+    nets.value_net[0].load_state_dict(nets.policy_net[0].state_dict())
+    parts = {
+        "shared_net": nets.policy_net[:2],
+        "policy_net": nets.policy_net[2:],
+        "value_net": nets.value_net[2:],
+    }
+    old = nn.ModuleDict({name: nn.Sequential(*part) for name, part in parts.items()})
+    heads = {key: value for key, value in model.policy.state_dict().items() if "mlp_extractor" not in key}
+    path = save(model, tmp_path)
+    rewrite(
+        path,
+        {
+            "policy_kwargs": {"net_arch": [8, {"pi": [6], "vf": [5, 4]}]},
+            "observation_space": {":type:": "<class 'gym.spaces.box.Box'>", "dtype": "float32", "shape": [3]},
+        },
+        heads | old.state_dict(prefix="mlp_extractor."),
+        _stable_baselines3_version="1.2.0",
+    )
+    assert_matches(load_agent(path, env=PENDULUM), model)
+
+
+@pytest.mark.parametrize(
+    ("version", "bootstrap"),
+    [("1.0rc0", False), ("1.3.0", False), ("1.3.1a0", False), ("1.3.1a7", True), ("1.10.0\n", True)],
+)
+def test_bootstrap_follows_the_version(plain, save, rewrite, tmp_path, version, bootstrap):
+    rewrite(path := save(plain, tmp_path), _stable_baselines3_version=version)
+    assert load_agent(path, env=PENDULUM).bootstrap is bootstrap
+
+
+def test_sb3_is_never_imported(normalized, save, tmp_path):
+    code = "import sys; sys.modules['stable_baselines3'] = None; from varkit.agents import load_agent; "
+    code += f"load_agent(sys.argv[1], env={PENDULUM!r})"
+    subprocess.run([sys.executable, "-c", code, save(normalized, tmp_path)], check=True)
+
+
+def test_bare_zip_needs_an_environment(plain, save, tmp_path):
+    with pytest.raises(UsageError, match=r"model\.zip.*--env"):
+        load_agent(save(plain, tmp_path))
+
+
+def test_missing_normaliser(normalized, save, assert_matches, tmp_path):
+    path = save(normalized, tmp_path, "stats.pkl")
+    with pytest.raises(UsageError, match="--normalizer"):
+        load_agent(path, env=PENDULUM)
+    for given in (tmp_path / "stats.pkl", normalized.get_env()):
+        assert_matches(load_agent(path, env=PENDULUM, normalizer=given), normalized)
+    bare = load_agent(path, env=PENDULUM, normalizer="none")
+    assert bare.policy.normalizer is None and bare.critic is None and "critic is left out" in bare.notes[0]
+
+
+def test_normaliser_of_another_shape(plain, train, save, tmp_path):
+    with pytest.raises(UsageError, match="3 inputs, but the normaliser has 4"):
+        load_agent(save(plain, tmp_path), env=PENDULUM, normalizer=train("CartPole-v1", normalize={}).env)
+
+
+def test_neighbours_statistics_are_not_borrowed(plain, normalized, train, save, assert_matches, tmp_path):
+    save(normalized, tmp_path, "vec_normalize.pkl")
+    plain.save(tmp_path / "plain.zip")
+    train(normalize={}, net_arch=[3]).save(tmp_path / "other.zip")
+    assert_matches(load_agent(tmp_path / "model.zip", env=PENDULUM), normalized)
+    assert_matches(load_agent(tmp_path / "plain.zip", env=PENDULUM), plain)
+    with pytest.raises(UsageError, match=r"vec_normalize\.pkl.*--normalizer"):
+        load_agent(tmp_path / "other.zip", env=PENDULUM)
+
+
+def test_wrapper_set_for_evaluation_hides_the_reward_scale(train, save, tmp_path):
+    model = train(normalize={})
+    model.env.training = model.env.norm_reward = False
+    agent = load_agent(save(model, tmp_path), env=PENDULUM)
+    assert agent.critic is None and "norm_reward" in agent.notes[0]
+
+
+def test_checkpoints_come_in_order_with_their_own_statistics(train, tmp_path):
+    model = train(normalize={}, callback=CheckpointCallback(4, tmp_path, "my_run", save_vecnormalize=True))
+    agents = [load_agent(path, env=PENDULUM) for path in find_checkpoints(tmp_path)]
+    assert [agent.train_steps for agent in agents] == list(range(8, 65, 8))
+    assert len({agent.policy.normalizer.mean[0] for agent in agents}) == 8
+    np.testing.assert_array_equal(agents[-1].policy.normalizer.mean, model.env.obs_rms.mean)
+    assert load_agent(tmp_path, env=PENDULUM).train_steps == 64
+    (tmp_path / "other_8_steps.zip").touch()
+    with pytest.raises(UsageError, match="several runs: my_run, other"):
+        find_checkpoints(tmp_path)
+
+
+def test_no_series(plain, save, tmp_path):
+    path = save(plain, tmp_path)
+    assert find_checkpoints(tmp_path) == find_checkpoints(path) == find_checkpoints(tmp_path / "gone") == []
+
+
+class Spaces(gymnasium.Env):
+    def __init__(self, observations=None, actions=None):
+        self.observation_space = observations or spaces.Box(-1, 1, (3,))
+        self.action_space = actions or spaces.Box(-1, 1, (2,))
+
+
+class Doubling(FlattenExtractor):
+    def forward(self, observations):
+        return 2 * observations
+
+
+class Custom(ActorCriticPolicy):
+    pass
+
+
+IMAGE, CHOICE = spaces.Box(0, 255, (1, 36, 36), np.uint8), spaces.Discrete(2)
+UNFIT = {
+    "gSDE": lambda: PPO("MlpPolicy", Spaces(), use_sde=True),
+    "recurrent": lambda: RecurrentPPO("MlpLstmPolicy", Spaces(), policy_kwargs={"lstm_hidden_size": 4}),
+    "action masks": lambda: MaskablePPO("MlpPolicy", Spaces(actions=CHOICE)),
+    "image": lambda: A2C("CnnPolicy", Spaces(IMAGE)),
+    "image observations": lambda: A2C("MlpPolicy", Spaces(IMAGE)),
+    "Dict": lambda: A2C("MultiInputPolicy", Spaces(spaces.Dict(x=CHOICE))),
+    "Doubling": lambda: A2C("MlpPolicy", Spaces(), policy_kwargs={"features_extractor_class": Doubling}),
+    "custom policy": lambda: A2C(Custom, Spaces()),
+    "MultiDiscrete": lambda: A2C("MlpPolicy", Spaces(actions=spaces.MultiDiscrete([2, 3]))),
+    "MultiBinary": lambda: A2C("MlpPolicy", Spaces(actions=spaces.MultiBinary(2))),
+    "start at 0": lambda: A2C("MlpPolicy", Spaces(actions=spaces.Discrete(2, start=1))),
+    "Softplus": lambda: A2C("MlpPolicy", Spaces(), policy_kwargs={"activation_fn": nn.Softplus}),
+    r"LeakyReLU.*0\.2": lambda: A2C(
+        "MlpPolicy", Spaces(), policy_kwargs={"activation_fn": partial(nn.LeakyReLU, 0.2)}
+    ),
+    "off-policy.*SAC": lambda: SAC("MlpPolicy", Spaces(), buffer_size=1),
+    "off-policy.*TD3": lambda: TD3("MlpPolicy", Spaces(), buffer_size=1),
+    "off-policy.*TQC": lambda: TQC("MlpPolicy", Spaces(), buffer_size=1),
+    "off-policy.*DQN": lambda: DQN("MlpPolicy", Spaces(actions=CHOICE), buffer_size=1),
+}
+
+
+@pytest.mark.parametrize("cause", UNFIT)
+def test_refused_by_name(save, tmp_path, cause):
+    model = UNFIT[cause]()
+    for source in (model, save(model, tmp_path)):
+        with pytest.raises(UsageError, match=f": .*{cause}"):
+            load_agent(source, env=PENDULUM)
+
+
+def test_squashed_outputs(plain, save, rewrite, tmp_path):
+    rewrite(path := save(plain, tmp_path), {"policy_kwargs": {"squash_output": True}})
+    with pytest.raises(UsageError, match="squashed outputs"):
+        load_agent(path, env=PENDULUM)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("log_std", torch.tensor([torch.nan]), "NaN"),
+        ("log_std", torch.zeros(2), "do not fit"),
+        ("action_net.weight", torch.zeros(1, 9), "do not fit"),
+        ("mlp_extractor.policy_net.1.weight", torch.ones(8), "no part of a plain MLP"),
+    ],
+)
+def test_unfit_weights(plain, save, rewrite, tmp_path, key, value, cause):
+    rewrite(path := save(plain, tmp_path), weights=plain.policy.state_dict() | {key: value})
+    with pytest.raises(UsageError, match=cause):
+        load_agent(path, env=PENDULUM)

@@ -1,0 +1,101 @@
+"""Reading files that a stranger wrote: bounded in size, and with no code run from them."""
+
+import io
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from varkit.errors import UsageError
+
+MAX_BYTES = 256 * 2**20
+"""The most that a file may hold, packed or unpacked."""
+
+
+@contextmanager
+def reading(source: Path | str, kind: str) -> Iterator[None]:
+    """Turn whatever goes wrong with a file into one UsageError that names it. Do not nest these."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{source}: {error}") from None
+    except OSError as error:
+        raise UsageError(f"{source}: cannot be read as {kind}: {error.strerror or error}") from error
+    except Exception as error:
+        raise UsageError(f"{source}: is damaged, cut off, or not {kind}") from error
+
+
+def _require_small(size: int) -> None:
+    if size > MAX_BYTES:
+        raise UsageError(f"holds {size / 2**20:,.0f} MiB, and the limit is {MAX_BYTES // 2**20} MiB")
+
+
+def read_bytes(path: Path) -> bytes:
+    _require_small(path.stat().st_size)
+    return path.read_bytes()
+
+
+def open_archive(content: bytes) -> zipfile.ZipFile:
+    """A zip whose members' stated sizes fit the limit. Read them with `read_member`."""
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    _require_small(sum(member.file_size for member in archive.infolist()))
+    # zipfile puts no bound on what bzip2 and LZMA unpack at a time.
+    if {member.compress_type for member in archive.infolist()} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+        raise UsageError("is packed by a method other than deflate")
+    return archive
+
+
+def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Unpacks no more than the stated size, even where that is a lie."""
+    with archive.open(name) as member:
+        return member.read(archive.getinfo(name).file_size + 1)
+
+
+def read_weights(content: bytes) -> dict[str, np.ndarray]:
+    """The arrays of a state dict that `torch.save` wrote."""
+    import torch
+
+    if zipfile.is_zipfile(io.BytesIO(content)):
+        open_archive(content)
+    state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    if not isinstance(state, Mapping) or not all(torch.is_tensor(value) for value in state.values()):
+        raise UsageError("holds something other than one network's state dict")
+    # A view with stride 0 can claim any shape.
+    _require_small(sum(4 * tensor.numel() for tensor in state.values()))
+    return copy_weights(state)
+
+
+def copy_weights(state: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {key: tensor.detach().cpu().float().numpy().copy() for key, tensor in state.items()}
+
+
+@dataclass(frozen=True)
+class PythonTag:
+    """Stands for a Python object in a YAML file."""
+
+    name: str
+
+
+class _Loader(yaml.SafeLoader):
+    """Safe YAML, with the tags that RL Zoo writes read as plain data."""
+
+
+def _python_object(loader: _Loader, tag: str, node: Any) -> Any:
+    if tag == "object/apply:collections.OrderedDict":
+        return dict(*loader.construct_sequence(node, deep=True))
+    if tag == "tuple":
+        return tuple(loader.construct_sequence(node, deep=True))
+    return PythonTag(tag.partition(":")[2])
+
+
+_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _python_object)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    with reading(path, "a YAML mapping"):
+        return {**yaml.load(read_bytes(path), _Loader)}

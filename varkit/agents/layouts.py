@@ -1,0 +1,72 @@
+"""Fitting networks from a retired MuJoCo task to today's observations, which leave out constant zeros."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from varkit.agents.model import Model
+from varkit.agents.tasks import Setting
+from varkit.errors import UsageError
+from varkit.networks import Layers, Normalizer
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The retired observation, in its own column numbers."""
+
+    size: int
+    removed: tuple[int, ...]
+    """Always zero, and gone today: the world body's entries, for the most part."""
+    contacts: range = range(0)
+    """Contact forces, which MuJoCo 2.0 and later left at zero in the retired tasks."""
+
+
+_HUMANOID = Layout(
+    376, (*range(45, 55), *range(185, 191), *range(269, 275), *range(292, 298)), range(298, 376)
+)
+LAYOUTS = {
+    "Ant-v5": Layout(111, tuple(range(27, 33)), range(33, 111)),
+    "Humanoid-v5": _HUMANOID,
+    "HumanoidStandup-v5": _HUMANOID,
+    "InvertedDoublePendulum-v5": Layout(11, (9, 10)),
+    "Reacher-v5": Layout(11, (10,)),
+}
+"""By today's id."""
+
+
+def fit_layout(
+    model: Model, normalizer: Normalizer | None, setting: Setting, name: str
+) -> tuple[Model, Normalizer | None]:
+    """The same functions of the state, and the same gradients, on today's observations.
+
+    An input that is always zero adds nothing to an output, and its weights have no gradient. So its row
+    of the first layer goes, or, where today's task fills the column, an infinite s.d. keeps it at zero.
+    """
+    layout = LAYOUTS.get(setting.env) if isinstance(setting.env, str) else None
+    if layout is None or model.inputs != layout.size + setting.time_feature:
+        return model, normalizer
+    kept = np.delete(np.arange(model.inputs), layout.removed)
+    note = f"{setting.env} leaves out {len(layout.removed)} inputs that were always zero."
+    refusal = f"Give an environment with its {layout.size} observations by --env (env=)"
+    if normalizer is not None:
+        zero, std = np.abs(normalizer.mean) < 1e-12, normalizer.std.copy()
+        if not zero[list(layout.removed)].all():
+            raise UsageError(f"{name}: it uses inputs that {setting.env} leaves out. {refusal}")
+        if layout.contacts and zero[layout.contacts].all():
+            std[layout.contacts] = np.inf
+            note += (
+                " Contact forces were zero throughout training, so the networks still see zeros there,"
+                " but today's reward charges for contacts."
+            )
+        normalizer = Normalizer(normalizer.mean[kept], std[kept], normalizer.clip)
+    elif layout.contacts:
+        raise UsageError(
+            f"{name}: with no normaliser, nothing tells whether it saw contact forces or zeros. {refusal}"
+        )
+
+    def narrow(layers: Layers) -> Layers:
+        (weight, bias), *rest = layers
+        return [(weight[kept], bias), *rest]
+
+    notes = (*model.notes, note)
+    return replace(model, actor=narrow(model.actor), critic=narrow(model.critic), notes=notes), normalizer

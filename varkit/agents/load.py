@@ -1,0 +1,181 @@
+"""From a path or a live model to an Agent: find the networks, the normaliser and the task, and join them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from varkit.agents import cleanrl, files, live, normalizers, sb3
+from varkit.agents.agent import Agent
+from varkit.agents.critic import Critic
+from varkit.agents.layouts import fit_layout
+from varkit.agents.model import Model
+from varkit.agents.normalizers import Scaling
+from varkit.agents.series import find_checkpoints, run_checkpoints
+from varkit.agents.tasks import Env, Setting, Task, resolve
+from varkit.agents.zoo import find_zoo
+from varkit.checkpoint import read_checkpoint
+from varkit.errors import UsageError
+from varkit.networks import Network
+from varkit.policies import MLPPolicy
+
+
+def load_agent(
+    source: Any,
+    *,
+    env: Env | None = None,
+    normalizer: Any = None,
+    time_feature: bool | None = None,
+    activation: str | None = None,
+) -> Agent:
+    """Read a trained agent, without running any code from its files.
+
+    Args:
+        source: A live Stable-Baselines3 model, or the path of an SB3 zip, an RL Zoo folder, a CleanRL
+            checkpoint, a varkit run or one of its checkpoints. A folder of checkpoints means its last.
+        env: A Gymnasium id, or a function that makes the whole environment, wrappers included.
+            By default, the one that the source names.
+        normalizer: The statistics that it was trained behind: a saved or live VecNormalize, an .npz of
+            `mean`, `var` and `return_var`, a `Normalizer`, or "none". By default, the source's own.
+        time_feature: Whether to append 1 - t / horizon to observations. By default, as the source says.
+        activation: For a CleanRL checkpoint, which names none: a key of `networks.ACTIVATIONS`.
+
+    Raises:
+        UsageError: Where something is missing or unfit, so that another policy would be measured.
+    """
+    path = _locate(Path(source)) if isinstance(source, str | Path) else None
+    if activation is not None and (path is None or path.suffix not in cleanrl.SUFFIXES):
+        raise UsageError("--activation is only for CleanRL checkpoints; other agents name their own")
+    if path is None:
+        name = f"{type(source).__name__} model"
+        model, scaling, task = _read_live(source, name, normalizer, env)
+    elif path.suffix == ".npz":
+        if normalizer is not None or time_feature:
+            raise UsageError(f"{path}: a varkit checkpoint takes no --normalizer and no --time-feature")
+        return _load_own(path, str(source), env)
+    else:
+        name = str(source)
+        model, scaling, task = _read_file(path, normalizer, activation)
+    setting = resolve(task, env, name)
+    if time_feature is not None:
+        setting = replace(setting, time_feature=time_feature)
+    return _join(model, scaling, setting, name)
+
+
+def _locate(path: Path) -> Path:
+    """The one file that a path means. Like SB3, it takes a zip's name without the suffix."""
+    if path.is_file():
+        return path
+    if own := run_checkpoints(path):
+        return own[-1]
+    # In a zoo run, ENV is both a folder of settings and the zip's name without its suffix.
+    if (zipped := Path(f"{path}.zip")).is_file() and not any(path.glob("*.zip")):
+        return zipped
+    if not path.is_dir():
+        raise UsageError(f"{path}: no such file or folder")
+    if zoo := find_zoo(path):
+        return zoo.final_model()
+    if series := find_checkpoints(path):
+        return series[-1]
+    models = [*path.glob("*.zip"), *path.glob("*.cleanrl_model")]
+    if len(models) != 1:
+        raise UsageError(
+            f"{path}: it is no varkit run, RL Zoo run or folder of checkpoints, and holds "
+            f"{len(models)} saved models. Name one agent"
+        )
+    return models[0]
+
+
+def _read_file(path: Path, normalizer: Any, activation: str | None) -> tuple[Model, Scaling, Task]:
+    if path.suffix in cleanrl.SUFFIXES:
+        model = cleanrl.read_checkpoint(path, activation)
+        if normalizer is None:
+            return model, normalizers.no_scaling(model, str(path)), cleanrl.task_of(path)
+        return model, normalizers.given_scaling(normalizer, model, None), cleanrl.task_of(path)
+    model, zoo = sb3.read_zip(path), find_zoo(path)
+    if normalizer is not None:
+        scaled_rewards = zoo.scaled_rewards if zoo and zoo.normalized else None
+        scaling = normalizers.given_scaling(normalizer, model, scaled_rewards)
+    else:
+        scaling = zoo.scaling(path, model) if zoo else normalizers.scaling_beside(path, model)
+    return model, scaling, zoo.task if zoo else Task()
+
+
+def _read_live(source: Any, name: str, normalizer: Any, env: Env | None) -> tuple[Model, Scaling, Task]:
+    if not hasattr(source, "get_vec_normalize_env"):
+        raise UsageError(f"an agent is a path or a Stable-Baselines3 model, not a {type(source).__name__}")
+    with files.reading(name, "a Stable-Baselines3 model"):
+        model = sb3.snapshot(source)
+    if normalizer is None:
+        normalizer = source.get_vec_normalize_env()
+    if normalizer is None:
+        scaling = normalizers.no_scaling(model, name)
+    else:
+        scaling = normalizers.given_scaling(normalizer, model, None)
+    return model, scaling, Task() if callable(env) else live.task_of(source.get_env())
+
+
+def _load_own(path: Path, name: str, env: Env | None) -> Agent:
+    checkpoint = read_checkpoint(path)
+    config = checkpoint.config
+    setting = resolve(Task(config.env), env, name)
+    return Agent(
+        checkpoint.policy,
+        name,
+        env=setting.env,
+        horizon=config.horizon,
+        gamma=config.gamma,
+        gae_lambda=config.gae_lambda,
+        batch_steps=config.batch_steps,
+        critic=checkpoint.critic,
+        train_steps=checkpoint.steps,
+        previous_policy=checkpoint.previous_policy,
+        estimator=checkpoint.estimator,
+        notes=setting.notes,
+    )
+
+
+def _join(model: Model, scaling: Scaling, setting: Setting, name: str) -> Agent:
+    if scaling.normalizer is not None and scaling.normalizer.mean.shape != (model.inputs,):
+        raise UsageError(
+            f"{name}: the policy has {model.inputs} inputs, but the normaliser has "
+            f"{scaling.normalizer.mean.size}. Give the right one with {normalizers.OPTION}"
+        )
+    model, normalizer = fit_layout(model, scaling.normalizer, setting, name)
+    hidden = [model.activation] * (len(model.actor) - 1)
+    critic = None
+    if scaling.reward_scale is not None:
+        sizes = (model.inputs, *(len(bias) for _, bias in model.critic))
+        network = Network(sizes, (model.activation,) * (len(model.critic) - 1))
+        critic = Critic(network, model.critic, normalizer, scaling.reward_scale)
+    return Agent(
+        MLPPolicy.from_layers(model.actor, hidden, model.log_std, normalizer),
+        name,
+        env=setting.env,
+        time_feature=setting.time_feature,
+        horizon=setting.horizon,
+        gamma=model.gamma,
+        gae_lambda=model.gae_lambda,
+        batch_steps=model.batch_steps,
+        critic=critic,
+        bootstrap=model.bootstrap and critic is not None,
+        train_steps=model.train_steps,
+        action_bounds=model.action_bounds,
+        notes=(*setting.notes, *model.notes, *_scaling_notes(model, scaling)),
+    )
+
+
+def _scaling_notes(model: Model, scaling: Scaling) -> list[str]:
+    notes = []
+    if scaling.reward_scale is None:
+        notes.append(
+            "The critic is left out, because the scale of its rewards is unknown. That takes the normaliser "
+            "as it was in training, before norm_reward was turned off, or return_var in an .npz."
+        )
+    if model.normalized is False and scaling.normalizer is not None:
+        notes.append("The normaliser is applied, though the model shows no sign of training behind one.")
+    elif scaling.steps and model.train_steps and abs(scaling.steps / model.train_steps - 1) > 0.01:
+        notes.append(
+            f"The weights are from step {model.train_steps:,} and the normaliser from step "
+            f"{scaling.steps:,}, so this is not quite the policy that acted in training."
+        )
+    return notes

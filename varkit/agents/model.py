@@ -1,0 +1,72 @@
+"""An actor and a critic as another library trained them, before they meet a normaliser and a task."""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from varkit.errors import UsageError
+from varkit.networks import ACTIVATIONS, Layers
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A field that the source does not give is None."""
+
+    actor: Layers
+    critic: Layers
+    activation: str
+    log_std: np.ndarray | None
+    normalized: bool | None
+    """Whether it was trained behind a normaliser."""
+    last_inputs: np.ndarray | None = None
+    """The normalised observations at which training stopped."""
+    action_bounds: tuple[np.ndarray, np.ndarray] | None = None
+    gamma: float | None = None
+    gae_lambda: float | None = None
+    batch_steps: int | None = None
+    bootstrap: bool = False
+    train_steps: int | None = None
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.activation not in ACTIVATIONS:
+            raise UsageError(f"the activation {self.activation} is not one of {', '.join(ACTIVATIONS)}")
+        arrays = [array for layer in (*self.actor, *self.critic) for array in layer]
+        if not all(np.isfinite(x).all() for x in (*arrays, self.log_std) if x is not None):
+            raise UsageError("its weights hold NaN or infinity")
+        actions = len(self.actor[-1][1])
+        if not (
+            _is_chain(self.actor, self.inputs, actions)
+            and _is_chain(self.critic, self.inputs, 1)
+            and (self.log_std is None or self.log_std.size == actions)
+        ):
+            raise UsageError("the shapes of its layers do not fit together")
+
+    @property
+    def inputs(self) -> int:
+        return len(self.actor[0][0])
+
+
+def _is_chain(layers: Layers, inputs: int, outputs: int) -> bool:
+    sizes = [inputs, *(len(bias) for _, bias in layers)]
+    return sizes[-1] == outputs and [weight.shape for weight, _ in layers] == list(pairwise(sizes))
+
+
+def linear(weights: dict[str, np.ndarray], name: str) -> tuple[np.ndarray, np.ndarray]:
+    """One `nn.Linear` of a state dict, its weight as (inputs, outputs)."""
+    return np.ascontiguousarray(weights[f"{name}.weight"].T), weights[f"{name}.bias"]
+
+
+def sequential(weights: dict[str, np.ndarray], name: str) -> Layers:
+    """The layers of an `nn.Sequential` in which linear layers and activations take turns."""
+    count = sum(key.startswith(f"{name}.") for key in weights) // 2
+    return [linear(weights, f"{name}.{2 * i}") for i in range(count)]
+
+
+def require_known(weights: dict[str, np.ndarray], pattern: str) -> None:
+    """Every weight must be one that the reader uses: another would change what the network computes."""
+    for key in weights:
+        if not re.fullmatch(pattern, key):
+            raise UsageError(f"the weight {key!r} is no part of a plain MLP actor and critic")

@@ -1,0 +1,178 @@
+"""Stable-Baselines3 models, from a zip or from memory. SB3 itself is never imported."""
+
+import base64
+import json
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from varkit.agents import files
+from varkit.agents.model import Model, linear, require_known, sequential
+from varkit.agents.pickles import to_array, unpickle
+from varkit.errors import UsageError
+
+_ACTIVATIONS = {
+    "torch.nn.modules.linear.Identity": "identity",
+    "torch.nn.modules.activation.Tanh": "tanh",
+    "torch.nn.modules.activation.ReLU": "relu",
+    "torch.nn.modules.activation.LeakyReLU": "leaky_relu",
+    "torch.nn.modules.activation.ELU": "elu",
+    "torch.nn.modules.activation.Sigmoid": "sigmoid",
+    "torch.nn.modules.activation.SiLU": "silu",
+    "torch.nn.modules.activation.GELU": "gelu",
+}
+_DEFAULT_ARGUMENTS = {"negative_slope": 0.01, "alpha": 1.0, "approximate": "none"}
+_FLATTEN = "stable_baselines3.common.torch_layers.FlattenExtractor"
+_OTHER_POLICIES = {
+    "stable_baselines3.sac.policies": "an off-policy agent (SAC)",
+    "stable_baselines3.td3.policies": "an off-policy agent (TD3 or DDPG)",
+    "stable_baselines3.dqn.policies": "an off-policy agent (DQN)",
+    "sb3_contrib.tqc.policies": "an off-policy agent (TQC)",
+    "sb3_contrib.qrdqn.policies": "an off-policy agent (QR-DQN)",
+    "sb3_contrib.crossq.policies": "an off-policy agent (CrossQ)",
+    "sb3_contrib.ars.policies": "a deterministic policy (ARS)",
+    "sb3_contrib.common.recurrent.policies": "a recurrent policy",
+    "sb3_contrib.common.maskable.policies": "a policy with action masks (MaskablePPO)",
+}
+_WEIGHTS = r"log_std|(mlp_extractor\.(shared|policy|value)_net\.\d*[02468]|(action|value)_net)\.(weight|bias)"
+_SETTINGS = ("gamma", "gae_lambda", "n_steps", "n_envs", "num_timesteps", "_last_obs", "_last_original_obs")
+
+
+def read_zip(path: Path) -> Model:
+    with files.reading(path, "a Stable-Baselines3 zip"):
+        archive = files.open_archive(files.read_bytes(path))
+        data = json.loads(files.read_member(archive, "data"))
+        _require_actor_critic(data["policy_class"]["__module__"], data.get("use_sde", False))
+        options = data["policy_kwargs"]
+        observations, actions = (data[key] for key in ("observation_space", "action_space"))
+        _require_plain(
+            _class_name(observations[":type:"]),
+            _is_image(observations.get("dtype"), observations.get("_shape", observations.get("shape"))),
+            _class_name(actions[":type:"]),
+            str(actions.get("start", 0)),
+            _class_name(options.get("features_extractor_class", _FLATTEN)),
+            options.get("squash_output", False),
+        )
+        activation = _class_name(options.get("activation_fn", "tanh"))
+        return _model(
+            files.read_weights(files.read_member(archive, "policy.pth")),
+            _ACTIVATIONS.get(activation, activation),
+            {key: _decode(data[key]) for key in _SETTINGS},
+            _decode(actions).state,
+            files.read_member(archive, "_stable_baselines3_version").decode(),
+        )
+
+
+def snapshot(model: Any) -> Model:
+    """A copy of a live model's weights and settings."""
+    policy, observations, actions = model.policy, model.observation_space, model.action_space
+    _require_actor_critic(type(policy).__module__, model.use_sde)
+    _require_plain(
+        _class_name(type(observations)),
+        _is_image(observations.dtype, observations.shape),
+        _class_name(type(actions)),
+        str(getattr(actions, "start", 0)),
+        _class_name(type(policy.features_extractor)),
+        policy.squash_output,
+    )
+    return _model(
+        files.copy_weights(policy.state_dict()),
+        _live_activation(policy.mlp_extractor),
+        vars(model),
+        vars(actions),
+        sys.modules["stable_baselines3"].__version__,
+    )
+
+
+def bootstraps(version: str) -> bool:
+    """Whether on-policy rollouts add the critic's value at a time limit, as they do from 1.3.1a2 on."""
+    major, minor, patch, alpha = re.findall(r"^(\d+)\.(\d+)(?:\.(\d+))?(?:a(\d+))?", version)[0]
+    return (int(major), int(minor), int(patch or 0), float(alpha or "inf")) >= (1, 3, 1, 2)
+
+
+def _decode(entry: Any) -> Any:
+    """An entry of the zip's `data`, which is pickled where JSON could not hold it."""
+    return unpickle(base64.b64decode(entry[":serialized:"])) if isinstance(entry, dict) else entry
+
+
+def _class_name(cls: type | str) -> str:
+    return str(cls).removeprefix("<class '").removesuffix("'>")
+
+
+def _is_image(dtype: Any, shape: Any) -> bool:
+    """SB3 divides such observations by 255."""
+    return str(dtype) == "uint8" and len(shape) == 3
+
+
+def _live_activation(extractor: Any) -> str:
+    names = set()
+    for net in extractor.children():
+        for module in list(net)[1::2]:
+            changed = any(getattr(module, key, value) != value for key, value in _DEFAULT_ARGUMENTS.items())
+            name = _class_name(type(module))
+            names.add(repr(module) if changed else _ACTIVATIONS.get(name, name))
+        if [type(module).__name__ for module in list(net)[::2]] != ["Linear"] * (len(net) // 2):
+            raise UsageError("its network is not linear layers and activations in turn")
+    return " mixed with ".join(sorted(names)) or "identity"
+
+
+def _require_actor_critic(module: str, use_sde: bool) -> None:
+    if module != "stable_baselines3.common.policies":
+        kind = _OTHER_POLICIES.get(module, f"a custom policy class (from {module})")
+        raise UsageError(f"it is {kind}; varkit reads the MlpPolicy of PPO, A2C and TRPO")
+    if use_sde:
+        raise UsageError("it uses gSDE, which holds its noise across steps, so no per-step split applies")
+
+
+def _require_plain(
+    observations: str, image: bool, actions: str, first_action: str, extractor: str, squashed: bool
+) -> None:
+    """The spaces and the features extractor are given by class name."""
+    action_kind = actions.rpartition(".")[2]
+    for unfit, what in [
+        (observations.endswith(".Dict"), "Dict observations"),
+        (image, "image observations"),
+        (extractor != _FLATTEN, f"the features extractor {extractor}"),
+        (action_kind not in ("Box", "Discrete"), f"{action_kind} actions"),
+        (first_action != "0", "Discrete actions that do not start at 0"),
+        (squashed, "squashed outputs"),
+    ]:
+        if unfit:
+            raise UsageError(f"varkit cannot read a policy with {what}")
+
+
+def _model(
+    weights: dict[str, np.ndarray],
+    activation: str,
+    settings: Mapping[str, Any],
+    actions: Mapping[str, Any],
+    version: str,
+) -> Model:
+    def number(key: str) -> float:
+        return float(to_array(settings[key]))
+
+    require_known(weights, _WEIGHTS)
+    trunk, actor, critic = (
+        sequential(weights, f"mlp_extractor.{part}_net") for part in ("shared", "policy", "value")
+    )
+    steps = int(number("num_timesteps"))
+    # On-policy training sets this only under VecNormalize.
+    normalized = settings["_last_original_obs"] is not None
+    return Model(
+        actor=[*trunk, *actor, linear(weights, "action_net")],
+        critic=[*trunk, *critic, linear(weights, "value_net")],
+        activation=activation,
+        log_std=weights["log_std"] if "low" in actions else None,
+        normalized=normalized if normalized or steps else None,
+        last_inputs=None if settings["_last_obs"] is None else to_array(settings["_last_obs"]),
+        action_bounds=(to_array(actions["low"]), to_array(actions["high"])) if "low" in actions else None,
+        gamma=number("gamma"),
+        gae_lambda=number("gae_lambda"),
+        batch_steps=int(number("n_steps") * number("n_envs")),
+        bootstrap=bootstraps(version),
+        train_steps=steps,
+    )

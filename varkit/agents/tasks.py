@@ -1,0 +1,89 @@
+"""The environment that an agent was trained in, and today's counterpart of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from varkit.errors import UsageError
+
+Env = str | Callable[[], Any]
+
+_V2 = ("HumanoidStandup", "InvertedDoublePendulum", "InvertedPendulum", "Pusher", "Reacher")
+_V3 = ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d")
+SUCCESSORS = {
+    **{f"{name}-v2": f"{name}-v5" for name in (*_V2, *_V3)},
+    **{f"{name}-v3": f"{name}-v5" for name in _V3},
+    "Pusher-v4": "Pusher-v5",
+    "BipedalWalker-v2": "BipedalWalker-v3",
+    "BipedalWalkerHardcore-v2": "BipedalWalkerHardcore-v3",
+    "CliffWalking-v0": "CliffWalking-v1",
+    "FrozenLake-v0": "FrozenLake-v1",
+    "FrozenLake8x8-v0": "FrozenLake8x8-v1",
+    "LunarLander-v2": "LunarLander-v3",
+    "LunarLanderContinuous-v2": "LunarLanderContinuous-v3",
+    "Pendulum-v0": "Pendulum-v1",
+    "Taxi-v3": "Taxi-v4",
+}
+"""Today's id for each one that no longer builds."""
+
+_CHANGES = {
+    "Walker2d-v5": " Its right foot has more friction (1.9 for 0.9); --env Walker2d-v4 keeps the old foot.",
+    "Pusher-v5": " Its object is denser.",
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a source says about its environment. None of it is trusted."""
+
+    id: str | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    horizon: int | None = None
+    time_feature: bool = False
+    obstacles: tuple[str, ...] = ()
+    """The parts that varkit cannot rebuild, such as a wrapper."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The environment to measure in."""
+
+    env: Env
+    horizon: int | None = None
+    time_feature: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def resolve(task: Task, env: Env | None, name: str) -> Setting:
+    """A user's function is the whole environment. A user's id keeps the task's time feature and horizon."""
+    if callable(env):
+        return Setting(env)
+    if env is not None:
+        today, notes = _successor(env)
+        left_out = (*task.obstacles, *(f"the argument {key}" for key in task.arguments))
+        if left_out:
+            notes += (f"It was trained with {', '.join(left_out)}, which varkit does not add to {today}.",)
+        return Setting(today, task.horizon, task.time_feature and not task.obstacles, notes)
+    if task.obstacles:
+        raise UsageError(
+            f"{name}: it was trained with {', '.join(task.obstacles)}, which varkit cannot rebuild. Give the "
+            "whole environment with --env (env=, an id or a function that makes it)"
+        )
+    if task.id is None:
+        raise UsageError(f"{name}: it names no environment. Give one with --env ID (env=)")
+    today, notes = _successor(task.id)
+    # Only a registered id passes: Gymnasium would import the module in "module:Env-v0".
+    if today not in gymnasium.registry:
+        raise UsageError(f"{name}: its environment {task.id!r} is not registered. Give it with --env (env=)")
+    make = partial(gymnasium.make, today, max_episode_steps=task.horizon, **task.arguments)
+    return Setting(make if task.arguments else today, task.horizon, task.time_feature, notes)
+
+
+def _successor(env: str) -> tuple[str, tuple[str, ...]]:
+    if env not in SUCCESSORS:
+        return env, ()
+    today = SUCCESSORS[env]
+    return today, (f"{env} is retired, so the agent runs on {today}.{_CHANGES.get(today, '')}",)

@@ -1,0 +1,110 @@
+"""RL Zoo folders: ENV.zip beside ENV/args.yml, or the flat form that the zoo publishes."""
+
+import re
+import reprlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from varkit.agents import normalizers
+from varkit.agents.files import PythonTag, read_settings, reading
+from varkit.agents.model import Model
+from varkit.agents.normalizers import Scaling
+from varkit.agents.tasks import Task
+from varkit.errors import UsageError
+
+_TIME_FEATURE = re.compile(
+    r"(sb3_contrib\.common|rl_zoo3|utils)\.wrappers\.(time_feature\.)?TimeFeatureWrapper"
+)
+
+
+@dataclass(frozen=True)
+class Zoo:
+    folder: Path
+    settings: Path
+    """The folder of args.yml and config.yml."""
+    task: Task
+    normalized: bool
+    scaled_rewards: bool
+
+    def final_model(self) -> Path:
+        stem = str(self.task.id).replace("/", "-")
+        found = [path for path in self.folder.glob("*.zip") if path.stem.endswith(stem)]
+        if len(found) != 1:
+            raise UsageError(f"{self.folder}: it holds no single {stem}.zip. Name the zip to load")
+        return found[0]
+
+    def scaling(self, path: Path, model: Model) -> Scaling:
+        """The statistics for one of the folder's zips."""
+        if not self.normalized:
+            return normalizers.scaling_beside(path, model)
+        found = [normalizers.checkpoint_statistics(path), *normalizers.saved_statistics(self.settings)]
+        statistics = next(filter(None, found), None)
+        if statistics is None:
+            raise UsageError(
+                f"{self.settings}: config.yml asks for a normaliser, but vecnormalize.pkl is missing. "
+                f"Give it with {normalizers.OPTION}"
+            )
+        return normalizers.read_scaling(statistics, self.scaled_rewards)
+
+
+def find_zoo(path: Path) -> Zoo | None:
+    """The zoo run that this folder is, or that this zip lies in."""
+    folder = path if path.is_dir() else path.parent
+    found = [args.parent for args in (*folder.glob("args.yml"), *folder.glob("*/args.yml"))]
+    # A flat folder counts only as itself: a zip that merely lies next to one is no part of it.
+    found = [place for place in found if place == folder or not any(place.glob("*.zip"))]
+    if len(found) != 1:
+        return None
+    args, config = (read_settings(found[0] / name) for name in ("args.yml", "config.yml"))
+    with reading(found[0], "the settings of an RL Zoo run"):
+        normalize = config.get("normalize", False)
+        return Zoo(folder, found[0], _task(args, config), bool(normalize), _scales_rewards(normalize))
+
+
+def _scales_rewards(normalize: Any) -> bool:
+    """The zoo takes a bool, a dict of VecNormalize's arguments, or Python source for that dict."""
+    if isinstance(normalize, str):
+        return not re.search(r"norm_reward\W+False", normalize)
+    return bool(normalize.get("norm_reward", True) if isinstance(normalize, dict) else normalize)
+
+
+def _task(args: dict[str, Any], config: dict[str, Any]) -> Task:
+    wrappers = _wrappers(config.get("env_wrapper"))
+    time_feature = bool(wrappers and _TIME_FEATURE.fullmatch(wrappers[-1]))
+    obstacles = [f"the wrapper {name}" for name in wrappers[: len(wrappers) - time_feature]]
+    obstacles += [f"the vector wrapper {name}" for name in _wrappers(config.get("vec_env_wrapper"))]
+    if config.get("frame_stack") not in (None, 1):
+        obstacles.append("frame_stack")
+    arguments: dict[str, Any] = {}
+    for given in (config.get("env_kwargs") or {}, args.get("env_kwargs") or {}):
+        if isinstance(given, dict) and all(map(_is_plain, given.values())):
+            arguments |= given
+        else:
+            obstacles.append(f"the env_kwargs {reprlib.repr(given)}")
+    arguments.pop("render_mode", None)
+    horizon = arguments.pop("max_episode_steps", None)
+    if horizon is not None and not (isinstance(horizon, int) and horizon > 0):
+        raise UsageError("max_episode_steps is not a positive integer")
+    env = args["env"] if isinstance(args["env"], str) else None
+    return Task(env, arguments, horizon, time_feature, tuple(obstacles))
+
+
+def _wrappers(entry: Any) -> list[str]:
+    """Each wrapper's name, innermost first, followed by its arguments unless they change nothing."""
+    names = []
+    for wrapper in entry if isinstance(entry, list) else filter(None, [entry]):
+        [(name, arguments)] = wrapper.items() if isinstance(wrapper, dict) else [(wrapper, None)]
+        name = name.name if isinstance(name, PythonTag) else name
+        names.append(
+            name + ("" if arguments in (None, {}, {"test_mode": False}) else reprlib.repr(arguments))
+        )
+    return names
+
+
+def _is_plain(value: Any) -> bool:
+    """Numbers, flags and single words, or a list of them: nothing that could name a file or a module."""
+    return all(
+        re.fullmatch(r"[\w-]*", item) if isinstance(item, str) else isinstance(item, int | float | None)
+        for item in (value if isinstance(value, list | tuple) else [value])
+    )
