@@ -37,7 +37,10 @@ class BatchedSimulator:
         self.observation_size = self._observations.shape[1]
 
     def _allocate(self, size: int) -> None:
-        batch = self._batch = Batch(self._model, size, min(self._threads, size), self._task.contact_forces)
+        # With an MjData for each slot, a step carries on from the last one's refresh, which saves a
+        # quarter of the time for as long as they all fit in the cache. The numbers are the same.
+        persistent = self._task.contact_forces or (self._task.refresh > 0 and size <= 64)
+        batch = self._batch = Batch(self._model, size, min(self._threads, size), persistent)
         self._fields = {name: batch.bind(name) for name in ("qpos", "qvel", *self._task.outputs)}
         if self._task.contact_forces:
             self._fields["cfrc_ext"] = np.zeros((size, self._model.nbody, 6))

@@ -128,7 +128,7 @@ def reseed(generators: Iterable[tuple[str, Any]], seed: int) -> None:
             generator = generator.bit_generator
         if type(generator) is np.random.PCG64:
             # Writing the state costs a fifth of making a generator.
-            state = {"state": entropy >> 128, "inc": entropy % 2**128 | 1}
+            state: Any = {"state": entropy >> 128, "inc": entropy % 2**128 | 1}
             generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
         elif isinstance(generator, np.random.BitGenerator):
             generator.state = type(generator)(entropy).state

@@ -59,7 +59,7 @@ class GeneralSimulator:
         self.capacity = 128 if self._instances[0].models else 1024
         self._instances.append(self._new_instance())
         self._histories: list[list[Any]] = [[] for _ in range(self.capacity)]
-        self._elapsed = np.zeros(self.capacity, np.int64)
+        self._elapsed = [0] * self.capacity
         self._observations = np.zeros((self.capacity, self.observation_size), self._dtype)
 
     def _new_instance(self) -> Instance:
@@ -79,10 +79,16 @@ class GeneralSimulator:
         self.steps += trial.steps
         return method
 
-    @cached_property
+    @property
     def replays(self) -> bool:
         """The first use of this or of `snapshot` runs the trial, whose steps are counted."""
         return self._method is None
+
+    @replays.setter
+    def replays(self, replays: bool) -> None:
+        """True forces replay from here on, for state that the trial would not notice."""
+        if replays:
+            self._method = None
 
     def _claim(self, count: int) -> None:
         if count > self.capacity:
@@ -105,31 +111,34 @@ class GeneralSimulator:
         starts = np.asarray(seeds).tolist()
         observations = self._flatten([self._start(slot, seed) for slot, seed in enumerate(starts)])
         self._histories[:count] = [[seed] for seed in starts]
-        self._observations[:count], self._elapsed[:count] = observations, 0
+        self._observations[:count], self._elapsed[:count] = observations, [0] * count
         return observations
 
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Transition:
         if not len(slots):
             return Transition(self._observations[:0], np.empty(0), np.empty(0, bool), np.empty(0, bool))
         instances, histories, numbers = self._instances, self._histories, np.asarray(slots).tolist()
-        native = native_actions(self.action_space, actions)
+        native, outcomes, elapsed = native_actions(self.action_space, actions), [], self._elapsed
         # The history gets its own copy, because an environment may write into its action.
-        for slot, action in zip(numbers, native.copy(), strict=True):
-            histories[slot].append(action)
-        outcomes = [instances[slot].env.step(action) for slot, action in zip(numbers, native, strict=True)]
+        for slot, action, record in zip(numbers, native, native.copy(), strict=True):
+            histories[slot].append(record)
+            observation, reward, terminated, truncated, _ = instances[slot].env.step(action)
+            elapsed[slot] += 1
+            outcomes.append(
+                (observation, reward, terminated, bool(truncated) or elapsed[slot] >= self.horizon)
+            )
         self.steps += len(numbers)
-        self._elapsed[slots] = elapsed = self._elapsed[slots] + 1
         if instances[0].physics and self._is_broken(numbers):
             slot = next(slot for slot in numbers if self._is_broken([slot]))
-            place = f"{self.name}, step {self._elapsed[slot]} of the episode in slot {slot}"
+            place = f"{self.name}, step {elapsed[slot]} of the episode in slot {slot}"
             raise RunError(f"{place}: {describe_fault(np.sum(instances[slot].warnings, axis=0))}")
-        raw, rewards, terminated, truncated, _ = zip(*outcomes, strict=True)
+        raw, rewards, terminations, truncations = zip(*outcomes, strict=True)
         self._observations[slots] = observations = self._flatten(raw)
         return Transition(
             observations,
-            np.array(rewards, float).reshape(-1),
-            np.array(terminated, bool).reshape(-1),
-            np.array(truncated, bool).reshape(-1) | (elapsed >= self.horizon),
+            np.array(rewards, float).reshape(len(numbers)),
+            np.array(terminations, bool).reshape(len(numbers)),
+            np.array(truncations),
         )
 
     def _is_broken(self, slots: list[int]) -> bool:
@@ -141,7 +150,7 @@ class GeneralSimulator:
         return [self._snapshot(slot) for slot in np.asarray(slots).tolist()]
 
     def _snapshot(self, slot: int) -> Snapshot:
-        observation, elapsed = self._observations[slot].copy(), int(self._elapsed[slot])
+        observation, elapsed = self._observations[slot].copy(), self._elapsed[slot]
         if self._method is None:
             return Snapshot(observation, elapsed, None, tuple(self._histories[slot]))
         try:

@@ -111,15 +111,17 @@ def _from_spec(spec: EnvSpec, horizon: int | None, threads: int) -> Simulator:
     task = BATCHED_TASKS.get(spec.id)
     if task and spec.entry_point == task.entry_point and not spec.kwargs and not spec.additional_wrappers:
         return BatchedSimulator(spec.id, task, _within(spec.id, None, limit), threads)
-    bare = replace(spec, max_episode_steps=limit, order_enforce=False, disable_env_checker=True)
+    # The simulator counts steps itself. TimeLimit stays only where a registered wrapper may look for it.
+    wrapped_limit = limit if spec.additional_wrappers else None
+    bare = replace(spec, max_episode_steps=wrapped_limit, order_enforce=False, disable_env_checker=True)
     try:
-        return _from_factory(partial(gymnasium.make, bare), horizon)
+        return _from_factory(partial(gymnasium.make, bare), horizon, limit)
     except ImportError as error:
         hint = "" if _newest(spec) == spec.id else f" The current version is {_newest(spec)}."
         raise UsageError(f"{spec.id} cannot be made: {str(error).rstrip('.')}.{hint}") from error
 
 
-def _from_factory(factory: Callable[[], Any], horizon: int | None) -> Simulator:
+def _from_factory(factory: Callable[[], Any], horizon: int | None, limit: int | None = None) -> Simulator:
     """Always the general path: nothing proves that a function's next environment is the stock one."""
 
     def make() -> Any:
@@ -139,11 +141,11 @@ def _from_factory(factory: Callable[[], Any], horizon: int | None) -> Simulator:
         raise UsageError(f"the env function must return a gymnasium.Env or a Simulator, not {first!r}")
     spec = first.unwrapped.spec
     name = spec.id if spec else type(first.unwrapped).__name__
-    return GeneralSimulator(name, make, first, _within(name, horizon, _time_limit(first)))
+    return GeneralSimulator(name, make, first, _within(name, horizon, _time_limit(first, limit)))
 
 
-def _time_limit(env: gymnasium.Env) -> int | None:
-    limits = []
+def _time_limit(env: gymnasium.Env, registered: int | None) -> int | None:
+    limits = [registered] if registered else []
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, TimeLimit):
             limits.append(env._max_episode_steps)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from importlib.resources import files
+from typing import TypeAlias
 
 import mujoco
 import numpy as np
 
 _INTEGRATION = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 
-SavedData = mujoco.MjData | tuple[np.ndarray, np.ndarray, np.ndarray]
+SavedData: TypeAlias = mujoco.MjData | tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @contextmanager
@@ -39,7 +40,9 @@ def quiet_loading() -> Iterator[None]:
 
 def installed_model(file: str) -> mujoco.MjSpec:
     """An editable copy of a model that Gymnasium installs."""
-    return mujoco.MjSpec.from_file(str(files("gymnasium") / "envs" / "mujoco" / "assets" / file))
+    spec = mujoco.MjSpec.from_file(str(files("gymnasium") / "envs" / "mujoco" / "assets" / file))
+    spec.memory = 2**21  # Reserved by each MjData. A Humanoid lying on the floor uses 60 kB of it.
+    return spec
 
 
 def save_data(data: mujoco.MjData, whole: bool) -> SavedData:

@@ -52,7 +52,7 @@ def flatten(space: spaces.Space, observations: Sequence[Any], size: int, dtype: 
 def native_actions(space: spaces.Box | spaces.Discrete, actions: np.ndarray) -> np.ndarray:
     """A new array of the policy's actions, each row a member of `space`."""
     if isinstance(space, spaces.Discrete):
-        return np.asarray(actions) + space.start
+        return np.add(actions, space.start, dtype=space.dtype)
     shaped = np.asarray(actions, space.dtype).reshape(len(actions), *space.shape)
     return np.minimum(np.maximum(shaped, space.low), space.high)
 

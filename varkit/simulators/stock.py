@@ -13,9 +13,7 @@ from varkit.simulators.task import Fields, Scores, Task, below, clip, normal, sq
 
 
 def _build(file: str) -> mujoco.MjModel:
-    spec = installed_model(file)
-    spec.memory = 2**22  # Reserved for each MjData; a Humanoid lying on the floor uses under a tenth of it.
-    return spec.compile()
+    return installed_model(file).compile()
 
 
 def _bodies(field: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """A shorter horizon or a time feature, over any simulator."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,9 +25,13 @@ class TimedSimulator:
     def steps(self, steps: int) -> None:
         self.inner.steps = steps
 
-    @cached_property
+    @property
     def replays(self) -> bool:
         return self.inner.replays
+
+    @replays.setter
+    def replays(self, replays: bool) -> None:
+        self.inner.replays = replays
 
     def _observe(self, observations: np.ndarray, elapsed: np.ndarray) -> np.ndarray:
         if not self._feature:

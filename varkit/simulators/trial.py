@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 from gymnasium import spaces
 
+from varkit.simulators.contents import contents
 from varkit.simulators.instance import Instance, Method
 from varkit.simulators.spaces import native_actions, random_actions
 
@@ -21,6 +22,17 @@ def _model_bytes(instance: Instance) -> list[bytes]:
     for model, buffer in zip(instance.models.values(), buffers, strict=True):
         mujoco.mj_saveModel(model, None, buffer)
     return [buffer.tobytes() for buffer in buffers]
+
+
+def _holds_live_view(instance: Instance) -> bool:
+    """Whether an array looks into another one or into MuJoCo. Its copy would stop following that."""
+    arrays = [part for part in contents(instance.env).values() if isinstance(part, np.ndarray)]
+    return any(
+        (instance.physics and not (isinstance(view.base, np.ndarray) and view.base.flags.owndata))
+        or any(other is not view and np.may_share_memory(view, other) for other in arrays)
+        for view in arrays
+        if view.base is not None and view.flags.writeable
+    )
 
 
 class Trial:
@@ -72,6 +84,7 @@ class Trial:
 
     def _is_exact(self, method: Method, source: Instance, target: Instance) -> bool:
         """Whether a used copy, given the state of another, goes on as that one does under the same noise."""
+        models = _model_bytes(source)
         source.reset(0)
         source.save(method)  # If this raises, it does so before any step is spent.
         lead, actions = np.split(self._actions, [len(self._actions) // 3])
@@ -86,7 +99,9 @@ class Trial:
         expected = self._run(source, actions)
         target.reset(1)
         self._run(target, actions[:3])
-        if Method.HOOKS not in method and _model_bytes(source) != _model_bytes(target):
+        if Method.ATTRIBUTES in method and _holds_live_view(source):
+            return False
+        if Method.HOOKS not in method and models != _model_bytes(source):
             return False  # The MuJoCo model is part of the state, and is not copied.
         for _ in range(2):  # The second time finds a saved state that the first has changed.
             target.load(state, 2)
