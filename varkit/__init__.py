@@ -9,7 +9,8 @@ __version__ = "0.1.0"
 
 # Public names load on first use, so that `varkit --help` stays quick.
 _EXPORTS = {
-    "agents": ["Agent", "load_agent"],
+    "agent": ["Agent"],
+    "agents": ["find_checkpoints", "load_agent"],
     "baselines": ["ActionBaseline", "Baseline", "Steps"],
     "check": ["check_estimator"],
     "config": ["CompareConfig", "DecomposeConfig", "TrainConfig"],
@@ -19,6 +20,7 @@ _EXPORTS = {
     "measure": ["compare", "decompose"],
     "policies": ["MLPPolicy", "Policy"],
     "simulators": ["Simulator", "check_simulator"],
+    "store": ["save"],
     "trajectories": ["Trajectories"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from io import BytesIO
 from pathlib import Path
@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from varkit.agent import Agent
 from varkit.config import TrainConfig
 from varkit.errors import UsageError
 from varkit.estimators import PolicyGradient, build_estimator
 from varkit.estimators.catalog import VALUE_FUNCTIONS
 from varkit.networks import Network, Normalizer
 from varkit.policies import Categorical, Gaussian, MLPPolicy
-from varkit.returns import Critic
 from varkit.store import FORMAT_VERSION, require_format, settings, write_atomically
 
 
@@ -36,12 +36,24 @@ class Checkpoint:
     history: dict[str, np.ndarray]
     """The records of all iterations so far."""
 
-    @property
-    def critic(self) -> Critic | None:
-        """The first fold's value function, where the run has fitted one."""
-        if self.estimator is None or self.iteration == 0 or self.config.baseline not in VALUE_FUNCTIONS:
-            return None
-        return self.estimator.fitted[0].predict
+    def agent(self, name: str, env: str | Callable[[], Any] | None) -> Agent:
+        """Its critic is the first fold's value function, where the run has fitted one."""
+        config, estimator = self.config, self.estimator
+        has_critic = self.iteration > 0 and config.baseline in VALUE_FUNCTIONS
+        return Agent(
+            self.policy,
+            name,
+            env,
+            horizon=config.horizon,
+            gamma=config.gamma,
+            gae_lambda=estimator.gae_lambda if estimator else None,
+            batch_steps=config.batch_steps,
+            critic=estimator.fitted[0].predict if estimator and has_critic else None,
+            train_steps=self.steps,
+            previous_policy=self.previous_policy,
+            estimator=estimator,
+            training=config,
+        )
 
 
 def checkpoint_path(folder: Path, iteration: int) -> Path:
@@ -110,7 +122,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except UsageError:
         raise
     except (OSError, EOFError, ValueError, KeyError, TypeError, MemoryError, zipfile.BadZipFile) as error:
-        raise UsageError(f"cannot read {path}: it is cut off, or is not a varkit checkpoint ({error})") from error
+        raise UsageError(
+            f"cannot read {path}: it is cut off, or is not a varkit checkpoint ({error})"
+        ) from error
 
 
 def _checkpoint(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Checkpoint:
@@ -126,7 +140,9 @@ def _checkpoint(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Checkp
         steps=header["steps"],
         policy=_filled(blank, "policy", arrays),
         previous_policy=_filled(blank, "previous_policy", arrays) if previous else None,
-        estimator=_filled(build_estimator(config), "estimator", arrays) if "estimator.scale" in arrays else None,
+        estimator=_filled(build_estimator(config), "estimator", arrays)
+        if "estimator.scale" in arrays
+        else None,
         episode_length=header["episode_length"],
         observation_sums=arrays["observation_sums"],
         history={key.removeprefix("history."): x for key, x in arrays.items() if key.startswith("history.")},

@@ -60,7 +60,7 @@ class TrainConfig:
     horizon: Horizon | None = None
     """The most steps in an episode. Default: the environment's time limit."""
 
-    baseline: BaselineName = "horizon"
+    baseline: BaselineName = "linear"
     """The state baseline."""
     action_baseline: Literal["none", "full", "q-prop"] = "none"
     """Adds phi(s, a): full is reparameterised and q-prop linearised; both are exact for discrete actions."""
@@ -162,6 +162,8 @@ class ProbeConfig:
 
     gamma: Fraction | None = None
     """The discount. Default: the agent's, or 0.99."""
+    gae_lambda: Fraction | None = None
+    """The lambda of GAE. Default: the agent's, or 0.95."""
     horizon: Horizon | None = None
     """The most steps in an episode. Default: the agent's, or the environment's time limit."""
     seed: Seed = 0
@@ -179,8 +181,6 @@ class DecomposeConfig(ProbeConfig):
 
     budget: Budget = 2_000_000
     """Simulator steps to spend, all counted."""
-    gae_lambda: Fraction | None = None
-    """Lambda of the GAE signal. Default: the agent's, or 0.95."""
     baseline: Literal["horizon", "mlp"] = "horizon"
     """The learned value function: horizon-aware, or a plain MLP of the observation."""
     scales: Annotated[tuple[Annotated[float, Field(ge=0)], ...], Field(min_length=1, max_length=32)] = (
@@ -212,6 +212,8 @@ class CompareConfig(ProbeConfig):
     estimators: Annotated[tuple[str, ...], Field(max_length=64)] = ()
     """More rows: a baseline's name, action, q-prop, ipg, or training keys such as baseline=mlp,folds=8."""
     gae_lambdas: Annotated[tuple[Fraction, ...], Field(max_length=32)] = (0.0, 0.5, 0.8, 0.9, 0.95, 0.98, 1.0)
-    """The grid of GAE lambda. The agent's own is added."""
+    """The grid of GAE lambda. `gae_lambda` is added, unless the grid is empty."""
     batch_steps: BatchSteps | None = None
     """A batch size to add to the grid of sizes. Default: the agent's."""
+    fold_cosine: bool = True
+    """Measure the Fisher cosine between the folds' steps, in one replicate of each group."""

@@ -10,7 +10,6 @@ import numpy as np
 import xarray as xr
 
 from varkit import probes, store
-from varkit.agents import agent_from_checkpoint
 from varkit.checkpoint import Checkpoint, checkpoint_path, list_checkpoints, read_checkpoint, write_checkpoint
 from varkit.config import FACTORY, CompareConfig, DecomposeConfig, TrainConfig, train_config
 from varkit.errors import RunError, UsageError
@@ -43,14 +42,21 @@ def train(
     its own estimator or environment function cannot be resumed, since nothing shows that they are unchanged.
     """
     factory = options.pop("env") if callable(options.get("env")) else None
-    config = train_config((asdict(config) if config else {}) | options | ({"env": FACTORY} if factory else {}))
+    config = train_config(
+        (asdict(config) if config else {}) | options | ({"env": FACTORY} if factory else {})
+    )
     run = _Run(config, factory or config.env, estimator, None if out is None else Path(out), progress)
     begun = run.folder is not None and require_same_run(run.folder, run.settings)
     if begun and (factory or estimator):
-        raise UsageError(f"{out} holds a run with its own estimator or environment function: choose another folder")
+        raise UsageError(
+            f"{out} holds a run with its own estimator or environment function: choose another folder"
+        )
 
     threads = config.threads or available_cores()
-    with serial_blas(), closing(make_simulator(run.env, horizon=config.horizon, threads=threads)) as simulator:
+    with (
+        serial_blas(),
+        closing(make_simulator(run.env, horizon=config.horizon, threads=threads)) as simulator,
+    ):
         # Whatever can be refused is refused before the folder is touched.
         current = first_iterate(config, simulator, estimator or build_estimator(config))
         if not begun:
@@ -102,7 +108,13 @@ class _Run:
             if self._is_due(iteration, self.config.probe_every):
                 self.probe(read_checkpoint(checkpoint_path(self.folder, iteration)))
         log.info("resuming %s from iteration %d of %d", self.folder, saved.iteration, self.config.iterations)
-        state = (saved.policy, saved.previous_policy, saved.estimator, saved.episode_length, saved.observation_sums)
+        state = (
+            saved.policy,
+            saved.previous_policy,
+            saved.estimator,
+            saved.episode_length,
+            saved.observation_sums,
+        )
         return Iterate(saved.iteration, saved.steps, *state)
 
     def checkpoint(self, iterate: Iterate) -> Checkpoint:
@@ -125,7 +137,10 @@ class _Run:
         for name, value in iterate.record.items():
             self.history[name].append(value)
         self.progress("train", iterate.iteration, self.config.iterations)
-        if any(self._is_due(iterate.iteration, n) for n in (self.config.checkpoint_every, self.config.probe_every)):
+        if any(
+            self._is_due(iterate.iteration, n)
+            for n in (self.config.checkpoint_every, self.config.probe_every)
+        ):
             checkpoint = self.checkpoint(iterate)
             if self.folder and not (path := checkpoint_path(self.folder, iterate.iteration)).exists():
                 write_checkpoint(checkpoint, path)
@@ -160,7 +175,7 @@ class _Run:
     def _measure(self, kind: str, checkpoint: Checkpoint) -> xr.Dataset:
         config = self.config
         # The first iterate has no critic, so every probe fits its own and their results line up.
-        agent = replace(agent_from_checkpoint(checkpoint, f"iteration {checkpoint.iteration}"), env=self.env, critic=None)
+        agent = replace(checkpoint.agent(f"iteration {checkpoint.iteration}", self.env), critic=None)
         seed = int(draw_seeds(stream(config.seed, kind, checkpoint.iteration), 1)[0])
         if kind == "decompose":
             return probes.decompose(
@@ -190,9 +205,14 @@ class _Run:
             values = np.array(self.history[name], np.int64 if name in COUNTS else np.float64)
             variables[name] = ("iteration", values, {"long_name": long_name, "units": units})
         run = xr.Dataset(variables, {"iteration": np.arange(1, done + 1)})
-        run["line_search"].attrs |= {"flag_values": np.arange(len(OUTCOMES)), "flag_meanings": " ".join(OUTCOMES)}
+        run["line_search"].attrs |= {
+            "flag_values": np.arange(len(OUTCOMES)),
+            "flag_meanings": " ".join(OUTCOMES),
+        }
         run = store.with_probes(run, self.results)
-        probed = sum(int(d.attrs["simulator_steps"]) for results in self.results.values() for d in results.values())
+        probed = sum(
+            int(d.attrs["simulator_steps"]) for results in self.results.values() for d in results.values()
+        )
         complete = int(done == self.config.iterations)
         run.attrs = store.attributes("train", self.settings, self.steps + probed, complete=complete)
         return run

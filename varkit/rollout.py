@@ -58,7 +58,11 @@ def _collect(simulator: Simulator, policy: Policy, count: int, rng: np.random.Ge
         observations = step.observations.astype(np.float32)
         if (done := step.terminated | step.truncated).any():
             ended = slots[done]
-            lengths[ended], terminated[ended], last[ended] = len(record), step.terminated[done], observations[done]
+            lengths[ended], terminated[ended], last[ended] = (
+                len(record),
+                step.terminated[done],
+                observations[done],
+            )
             slots, observations = slots[~done], observations[~done]
     owners, *columns = (np.concatenate(column) for column in zip(*record, strict=True))
     order = np.argsort(owners, kind="stable")

@@ -71,8 +71,12 @@ def ratio_interval(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray
     t2 = stdtrit(groups - 1, 0.975) ** 2
     with np.errstate(all="ignore"):
         estimate = numerator[0] / denominator[0]
-        residual, scale = (x[1:] - x[1:].mean(axis=0) for x in (numerator - estimate * denominator, denominator))
-        rr, rs, ss = ((groups - 1) * (x * y).mean(axis=0) for x, y in [(residual,) * 2, (residual, scale), (scale,) * 2])
+        residual, scale = (
+            x[1:] - x[1:].mean(axis=0) for x in (numerator - estimate * denominator, denominator)
+        )
+        rr, rs, ss = (
+            (groups - 1) * (x * y).mean(axis=0) for x, y in [(residual,) * 2, (residual, scale), (scale,) * 2]
+        )
         a = denominator[0] ** 2 - t2 * ss
         centre, reach = estimate - t2 * rs / a, np.sqrt((t2 * rs) ** 2 + a * t2 * rr) / a
         low, high = np.where(a > 0, centre - reach, -np.inf), np.where(a > 0, centre + reach, np.inf)

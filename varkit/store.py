@@ -41,7 +41,9 @@ def require_format(found: object, path: Path) -> None:
     if not isinstance(found, int | np.integer):
         raise UsageError(f"{path} was not written by varkit: it has no format_version")
     if found > FORMAT_VERSION:
-        raise UsageError(f"{path} has format_version {found}, and this varkit reads up to {FORMAT_VERSION}: upgrade it")
+        raise UsageError(
+            f"{path} has format_version {found}, and this varkit reads up to {FORMAT_VERSION}: upgrade it"
+        )
 
 
 def save(dataset: xr.Dataset, path: str | Path) -> None:
@@ -73,9 +75,16 @@ def settings(config: Any) -> dict[str, Any]:
     return {key: value for key, value in json.loads(json.dumps(asdict(config))).items() if key != "threads"}
 
 
-def attributes(kind: str, config: Mapping[str, Any], simulator_steps: int, **more: str | float) -> dict[str, Any]:
+def attributes(
+    kind: str, config: Mapping[str, Any], simulator_steps: int, **more: str | float
+) -> dict[str, Any]:
     """What every result carries. The config is one JSON string, because netCDF has no None, bool or dict."""
-    common = {"format_version": FORMAT_VERSION, "kind": kind, "config": json.dumps(config), "versions": _versions()}
+    common = {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "config": json.dumps(config),
+        "versions": _versions(),
+    }
     return common | {"simulator_steps": simulator_steps} | more
 
 
@@ -96,12 +105,16 @@ def with_probes(run: xr.Dataset, probes: Mapping[str, Mapping[int, xr.Dataset]])
     for kind, results in probes.items():
         if results:
             parts = [d[[n for n in d.data_vars if "stat" in d[n].dims]] for d in results.values()]
-            joined = xr.concat(parts, "probe_iteration", data_vars="all", coords="minimal", compat="override", join="exact")
+            joined = xr.concat(
+                parts, "probe_iteration", data_vars="all", coords="minimal", compat="override", join="exact"
+            )
             joined = joined.assign_coords(probe_iteration=list(results))
             for variable in joined.data_vars.values():
                 variable.attrs["probe"] = kind
             names = {name: _name_in_run(kind, str(name)) for name in joined.data_vars}
-            run = run.merge(joined.rename(names), join="outer", compat="no_conflicts", combine_attrs="override")
+            run = run.merge(
+                joined.rename(names), join="outer", compat="no_conflicts", combine_attrs="override"
+            )
     return run
 
 

@@ -1,6 +1,6 @@
 """Trained agents from varkit, Stable-Baselines3, RL Zoo and CleanRL, read without running their code."""
 
-from varkit.agents.agent import Agent
+from varkit.agent import Agent
 from varkit.agents.load import load_agent
 from varkit.agents.series import find_checkpoints
 

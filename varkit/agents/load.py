@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from varkit.agent import Agent
 from varkit.agents import cleanrl, files, live, normalizers, sb3
-from varkit.agents.agent import Agent
 from varkit.agents.critic import Critic
 from varkit.agents.layouts import fit_layout
 from varkit.agents.model import Model
@@ -14,6 +14,7 @@ from varkit.agents.series import find_checkpoints, run_checkpoints
 from varkit.agents.tasks import Env, Setting, Task, resolve
 from varkit.agents.zoo import find_zoo
 from varkit.checkpoint import read_checkpoint
+from varkit.config import FACTORY
 from varkit.errors import UsageError
 from varkit.networks import Network
 from varkit.policies import MLPPolicy
@@ -116,22 +117,9 @@ def _read_live(source: Any, name: str, normalizer: Any, env: Env | None) -> tupl
 
 def _load_own(path: Path, name: str, env: Env | None) -> Agent:
     checkpoint = read_checkpoint(path)
-    config = checkpoint.config
-    setting = resolve(Task(config.env), env, name)
-    return Agent(
-        checkpoint.policy,
-        name,
-        env=setting.env,
-        horizon=config.horizon,
-        gamma=config.gamma,
-        gae_lambda=config.gae_lambda,
-        batch_steps=config.batch_steps,
-        critic=checkpoint.critic,
-        train_steps=checkpoint.steps,
-        previous_policy=checkpoint.previous_policy,
-        estimator=checkpoint.estimator,
-        notes=setting.notes,
-    )
+    trained_in = checkpoint.config.env
+    setting = resolve(Task(None if trained_in == FACTORY else trained_in), env, name)
+    return replace(checkpoint.agent(name, setting.env), notes=setting.notes)
 
 
 def _join(model: Model, scaling: Scaling, setting: Setting, name: str) -> Agent:

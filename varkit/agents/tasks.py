@@ -51,7 +51,7 @@ class Task:
 class Setting:
     """The environment to measure in."""
 
-    env: Env
+    env: Env | None
     horizon: int | None = None
     time_feature: bool = False
     notes: tuple[str, ...] = ()
@@ -73,7 +73,7 @@ def resolve(task: Task, env: Env | None, name: str) -> Setting:
             "whole environment with --env (env=, an id or a function that makes it)"
         )
     if task.id is None:
-        raise UsageError(f"{name}: it names no environment. Give one with --env ID (env=)")
+        return Setting(None, task.horizon, task.time_feature)
     today, notes = _successor(task.id)
     # Only a registered id passes: Gymnasium would import the module in "module:Env-v0".
     if today not in gymnasium.registry:

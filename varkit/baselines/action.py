@@ -44,7 +44,9 @@ class NeuralActionBaseline:
         # sum_a pi(a) phi(a) s(a) is the Fisher matrix of the logits times phi.
         return Control(table[np.arange(len(table)), actions], family.fisher(outputs, table))
 
-    def _gaussian(self, family: Gaussian, outputs: np.ndarray, state: np.ndarray, actions: np.ndarray) -> Control:
+    def _gaussian(
+        self, family: Gaussian, outputs: np.ndarray, state: np.ndarray, actions: np.ndarray
+    ) -> Control:
         mean, std = family.split(outputs)
         z = (actions - mean) / std
         at = np.zeros_like(z) if self.linearized else z

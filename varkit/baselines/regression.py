@@ -71,13 +71,18 @@ class Regressor:
             target_mean=target_mean, target_spread=target_spread,
         )  # fmt: skip
         weights = np.ones(n) if weights is None else weights / max(weights.mean(), 1e-300)
-        data = (inputs, *(x.astype(np.float32) for x in (heads, (targets - target_mean) / target_spread, weights)))
+        data = (
+            inputs,
+            *(x.astype(np.float32) for x in (heads, (targets - target_mean) / target_spread, weights)),
+        )
         updates = self.updates if self.epochs is None else self.epochs * ceil(n / self.minibatch)
         if self.thorough and n >= 5:
             return model._descend_and_select(data, updates, rng)
         return model._descend(data, np.full(updates, self.rate), rng)
 
-    def _descend(self, data: tuple[np.ndarray, ...], rates: np.ndarray, rng: np.random.Generator) -> "Regressor":
+    def _descend(
+        self, data: tuple[np.ndarray, ...], rates: np.ndarray, rng: np.random.Generator
+    ) -> "Regressor":
         """One Adam step for each rate, in place on a state that only the running fit holds."""
         assert self.state is not None
         network, layers, normalizer = self._parts()
@@ -90,7 +95,9 @@ class Regressor:
             gradient = networks.pullback(layers, tape, errors[:, None] * heads)
             first += 0.1 * (gradient - first)
             second += 0.001 * (gradient * gradient - second)
-            parameters -= rate * (1 - 0.999**count) ** 0.5 / (1 - 0.9**count) * first / (np.sqrt(second) + 1e-8)
+            parameters -= (
+                rate * (1 - 0.999**count) ** 0.5 / (1 - 0.9**count) * first / (np.sqrt(second) + 1e-8)
+            )
         return replace(self, count=self.count + len(rates))
 
     def _descend_and_select(
@@ -105,7 +112,9 @@ class Regressor:
 
         history = [self]
         for rates in np.array_split(np.linspace(self.rate, 0, updates, endpoint=False), VALIDATIONS):
-            history.append(replace(history[-1], state=np.array(history[-1].state))._descend(train, rates, rng))
+            history.append(
+                replace(history[-1], state=np.array(history[-1].state))._descend(train, rates, rng)
+            )
         return min(history, key=loss)
 
     def _apply(self, inputs: np.ndarray) -> np.ndarray:

@@ -37,7 +37,9 @@ class PolicyGradient:
 
     def __post_init__(self) -> None:
         if self.folds is not None and (not isinstance(self.folds, int | np.integer) or self.folds < 1):
-            raise UsageError(f"folds must be a whole number from 1, or None for leave-one-out, not {self.folds}")
+            raise UsageError(
+                f"folds must be a whole number from 1, or None for leave-one-out, not {self.folds}"
+            )
         count = 1 if self.same_batch or self.folds is None else self.folds
         if len(self.fitted) != count:
             object.__setattr__(self, "fitted", (self.baseline,) * count)
@@ -58,7 +60,10 @@ class PolicyGradient:
         fitted = self._fit_states(batch, folds, rng)
         used = self.fitted if self.lagged else fitted
         values = np.concatenate(
-            [_predict(b, steps.observations[rows], steps.times[rows]) for b, rows in zip(used, folds, strict=True)]
+            [
+                _predict(b, steps.observations[rows], steps.times[rows])
+                for b, rows in zip(used, folds, strict=True)
+            ]
         )
         weights, correction = gae(batch.trajectories, values, batch.gamma, self.gae_lambda), None
 

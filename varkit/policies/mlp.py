@@ -63,7 +63,9 @@ class MLPPolicy:
 
     def outputs(self, observations: np.ndarray) -> np.ndarray:
         if len(observations) > CHUNK:
-            return np.concatenate([self.outputs(observations[rows]) for rows in chunks(len(observations), CHUNK)])
+            return np.concatenate(
+                [self.outputs(observations[rows]) for rows in chunks(len(observations), CHUNK)]
+            )
         return _append(self.network.apply(self.layers, self.inputs(observations)), self.log_std)
 
     def linearize(self, observations: np.ndarray, threads: int = 1) -> "MLPJacobian":

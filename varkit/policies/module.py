@@ -65,7 +65,9 @@ class ModulePolicy:
             try:
                 (outputs, family), (alone, _) = _read(module(x)), _read(module(x[:1]))
             except (RuntimeError, IndexError, TypeError) as error:
-                raise UsageError(f"the policy fails on observations of shape {tuple(x.shape)}: {error}") from error
+                raise UsageError(
+                    f"the policy fails on observations of shape {tuple(x.shape)}: {error}"
+                ) from error
         if outputs.ndim != 2 or len(outputs) != len(x):
             raise UsageError("the policy must return one distribution for each row of observations")
         changed = any(not torch.equal(value, before[name]) for name, value in module.state_dict().items())
@@ -104,7 +106,9 @@ class ModulePolicy:
             return np.concatenate([_read(self.module(x))[0].numpy() for x in parts])
 
     def linearize(self, observations: np.ndarray, threads: int = 1) -> "ModuleJacobian":
-        return ModuleJacobian(self, torch.tensor(observations, dtype=torch.float32), self.outputs(observations))
+        return ModuleJacobian(
+            self, torch.tensor(observations, dtype=torch.float32), self.outputs(observations)
+        )
 
 
 def _flat(tensors: dict[str, Tensor], leading: int = 0) -> Tensor:

@@ -66,7 +66,9 @@ def _fewest_episodes(config: TrainConfig) -> int:
 def first_iterate(config: TrainConfig, simulator: Simulator, estimator: Estimator) -> Iterate:
     """A new policy. A few pilot episodes give its mean episode length and its first normaliser."""
     family = family_of(simulator.action_space)
-    network = Network.tanh(simulator.observation_size, config.policy_sizes, family.size, config.linear_last_layer)
+    network = Network.tanh(
+        simulator.observation_size, config.policy_sizes, family.size, config.linear_last_layer
+    )
     # rllab starts its output layer at full size; a small one starts nearer to the uniform policy.
     parameters = network.initial(stream(config.seed, "policy"), 1.0 if config.preset == "paper" else 0.01)
     log_std = np.full(family.size if isinstance(family, Gaussian) else 0, np.log(config.initial_std))
@@ -109,7 +111,11 @@ def _iterate(config: TrainConfig, simulator: Simulator, last: Iterate, threads: 
             policy = renormalized(policy, normalizer_from(sums))
 
     returns, spread = data.episode_returns, batch.returns.var()
-    explained = np.nan if weights.values is None or not spread else 1 - (batch.returns - weights.values).var() / spread
+    explained = (
+        np.nan
+        if weights.values is None or not spread
+        else 1 - (batch.returns - weights.values).var() / spread
+    )
     record |= {
         "episode_return": returns.mean(),
         "episode_return_se": returns.std(ddof=1) / np.sqrt(episodes) if episodes > 1 else np.nan,

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from varkit.config import TrainConfig
+from varkit.estimators import PolicyGradient
 from varkit.policies import Policy
+from varkit.returns import Critic
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,15 +26,17 @@ class Agent:
     gamma: float | None = None
     gae_lambda: float | None = None
     batch_steps: int | None = None
-    critic: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    critic: Critic | None = None
     """(observations, time steps) -> values, in the environment's own reward units. It can be pickled."""
     bootstrap: bool = False
     """Whether the agent adds its critic's value where the time limit cuts an episode."""
     train_steps: int | None = None
     previous_policy: Policy | None = None
     """The policy one update earlier."""
-    estimator: Any = None
-    """The `Estimator` of a varkit run, with its fitted baselines."""
+    estimator: PolicyGradient | None = None
+    """The estimator of a varkit run, with its fitted baselines."""
+    training: TrainConfig | None = None
+    """The config of a varkit run."""
     action_bounds: tuple[np.ndarray, np.ndarray] | None = None
     """The low and high ends of the continuous actions in training. Other bounds mean another task."""
     notes: tuple[str, ...] = ()

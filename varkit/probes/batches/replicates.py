@@ -1,0 +1,168 @@
+"""One group of replicate batches: every row's gradient on the same batches, beside an unbiased reference."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from varkit.baselines import ZeroBaseline
+from varkit.estimators import Batch, Estimator, PolicyGradient, Weights
+from varkit.policies import Policy
+from varkit.probes.subject import Subject
+from varkit.returns import Critic, discounted_sums, td_errors
+from varkit.rollout import collect
+from varkit.seeding import stream
+from varkit.threads import chunks, serial_blas
+from varkit.trust_region import mean_cosine, natural_step
+
+STEPS_AT_ONCE = 100_000
+
+
+class Order(NamedTuple):
+    group: int
+    replicates: int
+
+
+class Group(NamedTuple):
+    """Sums over a group's replicates. Rows are the estimators, then each critic's grid of lambda."""
+
+    reference: np.ndarray
+    """(parameters,): of the unbiased gradient r."""
+    differences: np.ndarray
+    """(rows, parameters): of each row's gradient less r."""
+    sums: dict[str, np.ndarray]
+    steps: int
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """All that the groups share. Calling it with an order runs that group."""
+
+    subject: Subject
+    estimators: dict[str, Estimator]
+    reference: Critic
+    """A frozen baseline, fitted on other episodes."""
+    critics: dict[str, tuple[Critic, bool]]
+    """Each frozen critic of the GAE grid, and whether it bootstraps at the time limit."""
+    gae_lambdas: tuple[float, ...]
+    episodes: int
+    episode_length: float
+    fold_steps: tuple[int, float] | None
+    """The conjugate-gradient steps and the damping with which to compare the folds' natural steps."""
+    seed: int
+
+    def __call__(self, order: Order) -> Group:
+        with serial_blas():
+            agent, before = self.subject.agent, self.subject.simulator.steps
+            lagged = any(getattr(estimator, "lagged", False) for estimator in self.estimators.values())
+            held_out = any(_is_same_batch(estimator) for estimator in self.estimators.values())
+            sources = zip(
+                self._batches(order, "measured", agent.policy, self.episodes),
+                self._batches(
+                    order, "earlier", agent.previous_policy or agent.policy, lagged * self.episodes
+                ),
+                self._batches(order, "held out", agent.policy, held_out * max(1, self.episodes // 8)),
+                strict=True,
+            )
+            total: dict[str, np.ndarray] = {}
+            for index, (batch, earlier, fresh) in enumerate(sources):
+                assert batch is not None
+                sums = self._replicate(batch, earlier, fresh, (order.group, index))
+                total |= {name: total.get(name, 0) + values for name, values in sums.items()}
+            reference, differences = total.pop("reference"), total.pop("differences").astype(np.float32)
+            return Group(reference, differences, total, self.subject.simulator.steps - before)
+
+    def _batches(self, order: Order, name: str, policy: Policy, episodes: int) -> Iterator[Batch | None]:
+        """A batch for each replicate, or None if it has no episodes. Several are sampled side by side."""
+        subject, rng = self.subject, stream(self.seed, name, order.group)
+        if not episodes:
+            yield from [None] * order.replicates
+            return
+        for part in chunks(order.replicates, max(1, int(STEPS_AT_ONCE / (episodes * self.episode_length)))):
+            data = collect(subject.simulator, policy, episodes * (part.stop - part.start), rng)
+            for own in chunks(len(data.lengths), episodes):
+                yield Batch(
+                    data.select(own.start, own.stop), policy, subject.gamma, subject.horizon, subject.threads
+                )
+
+    def _replicate(
+        self, batch: Batch, earlier: Batch | None, fresh: Batch | None, name: tuple[int, int]
+    ) -> dict[str, np.ndarray]:
+        data, gradients, details = batch.trajectories, [], []
+        for estimator in self.estimators.values():
+            # Every row draws the same numbers, so that adding a row changes no other.
+            rng, started = stream(self.seed, "fit", *name), perf_counter()
+            if earlier is not None and getattr(estimator, "lagged", False):
+                _, estimator = estimator.weigh(earlier, rng)
+                started = perf_counter()
+            weights, fitted = estimator.weigh(batch, rng)
+            seconds = perf_counter() - started
+            gradients.append(batch.gradient(weights))
+            cosine = self._fold_cosine(batch, estimator, weights) if name[1] == 0 else np.nan
+            details.append(
+                (
+                    seconds,
+                    *_held_out_error(batch, weights, fitted, fresh),
+                    np.nan_to_num(cosine),
+                    np.isfinite(cosine),
+                )
+            )
+
+        signals = [batch.returns - self.reference(data.observations, data.times)]
+        for critic, bootstrap in self.critics.values():
+            errors = td_errors(
+                data, critic(data.observations, data.times), batch.gamma, critic if bootstrap else None
+            )
+            signals += [discounted_sums(errors, data.steps_left, batch.gamma * x) for x in self.gae_lambdas]
+        reference, *grid = (batch.gradient(Weights(signal)) for signal in signals)
+        rows = np.array(gradients + grid)
+        names = ("seconds", "error", "error_steps", "cosine", "cosines")
+        return dict(zip(names, np.array(details, np.float64).T, strict=True)) | {
+            "reference": reference,
+            "differences": rows - reference,
+            "norm2": np.einsum("rp,rp->r", rows, rows),
+            "replicates": np.array(1.0),
+            "steps": np.array(float(len(data))),
+            "return": data.episode_returns.mean(),
+        }
+
+    def _fold_cosine(self, batch: Batch, estimator: Estimator, weights: Weights) -> float:
+        """The mean Fisher cosine between the steps that parameter averaging would take."""
+        count = fold_count(estimator)
+        if self.fold_steps is None or not count > 1:
+            return np.nan
+        cotangent, steps = batch.cotangent(weights), []
+        for rows in batch.folds(int(count)):
+            jacobian = batch.jacobian_of(rows)
+            step = natural_step(
+                jacobian.fisher_product, jacobian.pullback(cotangent[rows]), 1.0, *self.fold_steps
+            )
+            steps.append(np.zeros(len(batch.policy.parameters)) if isinstance(step, str) else step)
+        return mean_cosine(np.array(steps), batch.jacobian.fisher_product)
+
+
+def fold_count(estimator: Estimator) -> float:
+    """K, or NaN for an estimator that has none."""
+    if (
+        not isinstance(estimator, PolicyGradient)
+        or estimator.same_batch
+        or isinstance(estimator.baseline, ZeroBaseline)
+    ):
+        return np.nan
+    return estimator.folds or np.nan
+
+
+def _is_same_batch(estimator: Estimator) -> bool:
+    return isinstance(estimator, PolicyGradient) and estimator.same_batch
+
+
+def _held_out_error(
+    batch: Batch, weights: Weights, fitted: Estimator, fresh: Batch | None
+) -> tuple[float, int]:
+    """The summed squared error of the state baseline on steps that it has not seen, and their number."""
+    values = weights.values
+    if fresh is not None and isinstance(fitted, PolicyGradient) and fitted.same_batch:
+        batch, values = fresh, fitted.predict(fresh.trajectories.observations, fresh.trajectories.times)
+    return (0.0, 0) if values is None else (float(np.square(batch.returns - values).sum()), len(values))

@@ -1,0 +1,141 @@
+"""From the groups' sums to the table of estimators and the grid of GAE lambda and batch size."""
+
+import numpy as np
+import xarray as xr
+
+from varkit.probes.batches.moments import Moments, signed_root
+from varkit.probes.batches.replicates import Design, fold_count
+from varkit.statistics import interval, totals
+from varkit.store import estimates
+
+VARIANCE = "reward^2"
+
+
+def summarize(
+    design: Design, moments: Moments, sums: dict[str, np.ndarray], batches: np.ndarray
+) -> xr.Dataset:
+    """`batches` is the grid of batch sizes in steps."""
+    count, replicates = len(design.estimators), totals(sums["replicates"])
+    batch_steps = totals(sums["steps"]) / replicates
+    with np.errstate(all="ignore"):  # A ratio that the data cannot give is NaN or unbounded.
+        rows = moments.select(slice(count), count)
+        variables = (
+            _columns(rows, ("estimator",), "") | _differences(rows) | _details(design, sums, replicates)
+        )
+        variables |= {
+            "noise_scale": _noise_scale(rows, ("estimator",), batch_steps),
+            "gradient_norm2": estimates(
+                (), rows.g2_interval()[0], "squared norm of the true batch gradient", VARIANCE
+            ),
+            "episode_return": estimates(
+                (), interval(totals(sums["return"]) / replicates), "mean undiscounted return", "reward"
+            ),
+            "episode_length": estimates(
+                (), interval(batch_steps / design.episodes), "mean episode length", "steps"
+            ),
+        }
+        result = xr.Dataset(
+            variables, {"estimator": list(design.estimators), "versus": list(design.estimators)}
+        )
+        folds = [fold_count(estimator) for estimator in design.estimators.values()]
+        result = result.assign_coords(
+            folds=("estimator", folds, {"long_name": "K, where the estimator has one"})
+        )
+        if not design.gae_lambdas:
+            return result
+        grid = moments.select(slice(count, None), len(design.critics), len(design.gae_lambdas), 1)
+        return result.merge(
+            _grid(design, grid, batch_steps, batches, design.gae_lambdas.index(design.subject.gae_lambda)),
+            compat="no_conflicts",
+        )
+
+
+def _columns(moments: Moments, dims: tuple[str, ...], prefix: str) -> dict[str, xr.DataArray]:
+    columns = {
+        "variance": (interval(moments.variance), "variance of the batch gradient", VARIANCE),
+        "bias2": (moments.bias2_interval(), "squared bias", VARIANCE),
+        "mse": (interval(moments.mse), "mean squared error", VARIANCE),
+        "slope": (moments.slope_interval(), "slope of the mean along the true gradient", "1"),
+        "off_axis_bias2": (moments.off_axis_interval(), "squared bias across the true gradient", VARIANCE),
+        "rescaled_variance": (moments.rescaled_interval(), "variance after dividing by the slope", VARIANCE),
+        "cosine": (moments.cosine_interval(), "cosine with the true gradient", "1"),
+    }
+    shape = (*moments.variance.shape[1:], 4)
+    return {
+        prefix + name: estimates(dims, np.broadcast_to(x, shape), *text)
+        for name, (x, *text) in columns.items()
+    }
+
+
+def _noise_scale(moments: Moments, dims: tuple[str, ...], batch_steps: np.ndarray) -> xr.DataArray:
+    per_step = moments.with_variance_times(batch_steps.reshape(-1, *[1] * (moments.variance.ndim - 1)))
+    stats = per_step.noise_scale_interval().reshape(*moments.variance.shape[1 : 1 + len(dims)], 4)
+    return estimates(dims, stats, "batch at which the variance equals the squared mean", "steps")
+
+
+def _differences(rows: Moments) -> dict[str, xr.DataArray]:
+    """Each row less each other row. Both come from the same batches, so most of their noise cancels."""
+    columns = {"variance": rows.variance, "bias2": rows.bias2, "mse": rows.mse}
+    columns |= {"rescaled_variance": rows.rescaled_variance, "cosine": signed_root(rows.cosine2)}
+    variables = {}
+    for name, x in columns.items():
+        stats = interval(x[:, :, None] - x[:, None, :])
+        if name in ("rescaled_variance", "cosine"):
+            stats = rows.if_resolved(stats)
+        units = "1" if name == "cosine" else VARIANCE
+        variables[f"{name}_difference"] = estimates(
+            ("estimator", "versus"), stats, f"{name} of `estimator` less that of `versus`", units
+        )
+    ratio = interval(rows.variance[:, :, None] / rows.variance[:, None, :])
+    variables["variance_ratio"] = estimates(
+        ("estimator", "versus"), ratio, "variance of `estimator` over that of `versus`", "1"
+    )
+    return variables
+
+
+def _details(design: Design, sums: dict[str, np.ndarray], replicates: np.ndarray) -> dict[str, xr.DataArray]:
+    cosine = totals(sums["cosine"]) / totals(sums["cosines"])
+    folds = np.array([fold_count(estimator) for estimator in design.estimators.values()])
+    columns = {
+        "baseline_error": (
+            totals(sums["error"]) / totals(sums["error_steps"]),
+            "held-out mean squared error of the baseline",
+            VARIANCE,
+        ),
+        "fit_seconds": (
+            totals(sums["seconds"]) / replicates[:, None],
+            "time to fit and weigh one batch",
+            "s",
+        ),
+        "fold_cosine": (cosine, "mean Fisher cosine between the folds' natural steps", "1"),
+        "kl_fraction": (
+            1 / folds + (1 - 1 / folds) * cosine,
+            "predicted KL of parameter averaging, over the limit",
+            "1",
+        ),
+    }
+    return {name: estimates(("estimator",), interval(x), *text) for name, (x, *text) in columns.items()}
+
+
+def _grid(
+    design: Design, grid: Moments, batch_steps: np.ndarray, batches: np.ndarray, own: int
+) -> xr.Dataset:
+    """Under a frozen critic episodes are independent: the variance falls exactly as 1 / batch, and the bias stays."""
+    dims = ("critic", "gae_lambda", "batch")
+    sized = grid.with_variance_times(batch_steps[:, None, None, None] / batches)
+    variables = _columns(sized, dims, "gae_") | {"gae_noise_scale": _noise_scale(grid, dims[:2], batch_steps)}
+    for name, x, text in (
+        ("mse", sized.mse, "mean squared error"),
+        ("direction", 1 - sized.cosine2, "squared sine with the true gradient"),
+    ):
+        stats = interval(1 - x / x[:, :1, own : own + 1])
+        stats = grid.if_resolved(stats) if name == "direction" else stats
+        variables[f"gae_{name}_removed"] = estimates(
+            dims, stats, f"fraction of the {text} removed, from the agent's own settings", "1"
+        )
+    coords = {
+        "critic": list(design.critics),
+        "gae_lambda": list(design.gae_lambdas),
+        "batch": ("batch", batches, {"long_name": "batch size", "units": "steps"}),
+    }
+    return xr.Dataset(variables, coords)

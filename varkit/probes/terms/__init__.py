@@ -1,0 +1,5 @@
+"""The split of one step's gradient variance into trajectory, action and state terms."""
+
+from varkit.probes.terms.probe import decompose
+
+__all__ = ["decompose"]

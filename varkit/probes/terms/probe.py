@@ -1,0 +1,214 @@
+"""`decompose`: fit the baselines, run waves of shards until the budget or the precision is reached, and sum up."""
+
+import hashlib
+import json
+from contextlib import closing
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from varkit import store
+from varkit.agent import Agent
+from varkit.baselines import ActionBaseline, Baseline
+from varkit.config import MIN_UNITS, DecomposeConfig
+from varkit.errors import UsageError
+from varkit.estimators import Batch
+from varkit.probes.fitting import PILOT_EPISODES, with_more_episodes
+from varkit.probes.subject import Subject
+from varkit.probes.terms.models import Models, fit_models
+from varkit.probes.terms.schedule import FIRST_WAVE, LATER_WAVES, Costs, too_small
+from varkit.probes.terms.shard import Design, Shard, pair_sums
+from varkit.probes.terms.summary import summarize
+from varkit.progress import Mapper, Progress, log, silent
+from varkit.seeding import stream
+from varkit.simulators import check_simulator
+from varkit.threads import serial_blas
+
+MAY_DIFFER = ("agent", "budget", "precision", "precision_terms", "precision_signal", "scales")
+"""The settings that an extension may change."""
+
+
+def decompose(
+    agent: Agent,
+    config: DecomposeConfig,
+    *,
+    state_baseline: Baseline | None = None,
+    action_baseline: ActionBaseline | None = None,
+    extend: xr.Dataset | None = None,
+    progress: Progress = silent,
+    mapper: Mapper = map,
+) -> xr.Dataset:
+    with serial_blas(), closing(Subject.open(agent, config)) as subject:
+        # An extension repeats the first call's fit, so that both measure the same baselines.
+        fit_budget = config.budget if extend is None else _first_budget(extend)
+        batch, seconds_per_step = _fitting_batch(subject, config, fit_budget)
+        costs, spent = Costs.of(subject, batch), subject.simulator.steps
+        if config.budget - spent < costs.least:
+            raise too_small(config.budget, costs.least + spent)
+        most = "at most " if config.precision else ""
+        log.info(
+            "expected time: %sabout %.0f s on this machine", most, seconds_per_step * (config.budget - spent)
+        )
+        progress("decompose", spent, config.budget)
+
+        models = fit_models(
+            subject, batch, config, state_baseline, action_baseline, stream(config.seed, "fit")
+        )
+        settings = store.settings(config) | subject.description()
+        fingerprint = _fingerprint(batch, models)
+        design = Design(
+            subject,
+            models,
+            _time_edges(batch, config.time_bins),
+            costs.streams(config.budget - spent),
+            config.seed,
+        )
+        del batch
+        ledger = _Ledger(design, config, spent)
+        if extend is not None:
+            _require_extensible(extend, settings, fingerprint)
+            ledger.earlier = dict(zip(extend["quantity"].values.tolist(), extend["sums"].values, strict=True))
+        extension = 0 if extend is None else int(extend.attrs["extensions"]) + 1
+        _sample(ledger, costs, extension, progress, mapper)
+
+        sums = ledger.sums()
+        counts = {name: int(sums[name][:, 0, 0].sum()) for name in ("episodes", "states")}
+        if min(counts.values()) < MIN_UNITS:
+            raise too_small(config.budget, config.budget * MIN_UNITS / max(min(counts.values()), 1))
+        result = ledger.summary().assign_coords(quantity=list(sums))
+        attrs = {
+            "long_name": "sums over groups of episodes, kept so that the result can be extended",
+            "units": "mixed",
+        }
+        result["sums"] = (("quantity", "group", "signal", "part"), np.array(list(sums.values())), attrs)
+        steps = ledger.spent + (0 if extend is None else int(extend.attrs["simulator_steps"]))
+        more = {
+            "fingerprint": fingerprint,
+            "first_budget": fit_budget,
+            "extensions": extension,
+            "streams": design.streams,
+        }
+        if config.precision:
+            more["precision_reached"] = int(_relative_error(result, config) <= config.precision)
+        result.attrs = store.attributes("decompose", settings, steps, **subject.attributes() | counts | more)
+        return result
+
+
+def _fitting_batch(subject: Subject, config: DecomposeConfig, budget: int) -> tuple[Batch, float]:
+    """The episodes to fit on, and the seconds that one of their steps took."""
+    check_simulator(subject.simulator)
+    rng, started, before = stream(config.seed, "episodes"), perf_counter(), subject.simulator.steps
+    pilot = subject.sample(PILOT_EPISODES, rng)
+    Costs.of(subject, pilot).require(budget, subject.simulator.steps)
+    batch = with_more_episodes(subject, pilot, budget, rng)
+    return batch, (perf_counter() - started) / (subject.simulator.steps - before)
+
+
+def _time_edges(batch: Batch, spans: int) -> np.ndarray:
+    """Spans with about equal numbers of steps; or every time step, if as many are asked for."""
+    if spans >= batch.horizon:
+        return np.arange(batch.horizon + 1)
+    inner = np.quantile(batch.trajectories.times, np.arange(1, spans) / spans).round().astype(int)
+    return np.unique([0, *inner, batch.horizon])
+
+
+@dataclass
+class _Ledger:
+    """The running sums of all shards so far."""
+
+    design: Design
+    config: DecomposeConfig
+    spent: int
+    shards: int = 0
+    episodes: int = 0
+    earlier: dict[str, np.ndarray] = field(default_factory=dict)
+    _sums: dict[str, np.ndarray] = field(default_factory=dict)
+    _gradients: Any = 0.0
+
+    def add(self, shard: Shard) -> None:
+        self._sums |= {name: self._sums.get(name, 0) + values for name, values in shard.sums.items()}
+        self._gradients += shard.gradients
+        self.spent += shard.steps
+        self.shards += 1
+        self.episodes += int(shard.sums["episodes"][:, 0, 0].sum())
+
+    def sums(self) -> dict[str, np.ndarray]:
+        sums = {name: values.copy() for name, values in self._sums.items()}
+        for part, span in enumerate([slice(None), *self.design.subject.agent.policy.blocks.values()]):
+            for name, values in pair_sums(self._gradients[..., span], sums["steps"][:, 0, 0]).items():
+                sums[name][..., part] = values
+        return {name: sums.get(name, 0) + self.earlier.get(name, 0) for name in sums | self.earlier}
+
+    def summary(self) -> xr.Dataset:
+        blocks = list(self.design.subject.agent.policy.blocks)
+        return summarize(self.sums(), blocks, self.design.time_edges, self.config.scales)
+
+
+def _sample(ledger: _Ledger, costs: Costs, extension: int, progress: Progress, mapper: Mapper) -> None:
+    """Run waves until the budget ends, or until the precision holds at two looks in a row.
+
+    A rule that stopped at the first good look would favour samples that have missed the rare, noisy states.
+    So each look has at least half as much data again as the one before, and must confirm it.
+    """
+    config, start, planned, confirmed = ledger.config, ledger.spent, 0.0, 0
+    most = np.inf if config.precision is None else 4 * costs.least
+    while confirmed < 2:
+        overrun = max((ledger.spent - start) / planned, 0.5) if planned else 1.0
+        steps = min((LATER_WAVES if planned else FIRST_WAVE) * (config.budget - ledger.spent) / overrun, most)
+        if planned and (
+            steps < costs.smallest_wave(ledger.design.streams) or steps < 0.01 * (ledger.spent - start)
+        ):
+            break
+        for shard in mapper(ledger.design, costs.wave(steps, extension, ledger.shards, ledger.episodes)):
+            ledger.add(shard)
+            progress("decompose", ledger.spent, config.budget)
+        planned += steps
+        if config.precision is not None:
+            shortfall = _relative_error(ledger.summary(), config) / config.precision
+            confirmed = confirmed + 1 if shortfall <= 1 else 0
+            most = planned * float(np.clip(shortfall**2 - 1, 0.5, 2))
+    progress("decompose", config.budget, config.budget)
+
+
+def _relative_error(result: xr.Dataset, config: DecomposeConfig) -> float:
+    """The largest among the chosen terms. The error is taken from the interval's width, so skew counts."""
+    terms = result["variance"].sel(
+        signal=config.precision_signal, baseline="ideal-state", term=list(config.precision_terms)
+    )
+    estimate, _, low, high = terms.values.T
+    with np.errstate(invalid="ignore", divide="ignore"):
+        errors = np.where(high == low, 0, (high - low) / (2 * 1.96) / np.abs(estimate))
+    return float(np.nan_to_num(errors, nan=np.inf).max())
+
+
+def _fingerprint(batch: Batch, models: Models) -> str:
+    """Changes with the policy, the environment, the critic or a baseline."""
+    data = batch.trajectories.select(0, PILOT_EPISODES)
+    inputs = (data.observations, data.times)
+    parts = [batch.policy.parameters, data.observations, data.rewards, models.critic(*inputs)]
+    parts += [b.predict(*inputs) for b in models.states]
+    parts += [phi.control(batch.policy, *inputs, data.actions).values for phi in models.actions]
+    return hashlib.sha256(b"".join(np.asarray(part).tobytes() for part in parts)).hexdigest()[:16]
+
+
+def _first_budget(stored: xr.Dataset) -> int:
+    if stored.attrs.get("kind") != "decompose" or "sums" not in stored:
+        raise UsageError("only a whole result of decompose can be extended")
+    return int(stored.attrs["first_budget"])
+
+
+def _require_extensible(stored: xr.Dataset, settings: dict[str, Any], fingerprint: str) -> None:
+    before = json.loads(stored.attrs["config"])
+    for key, value in settings.items():
+        if key not in MAY_DIFFER and before.get(key) != value:
+            raise UsageError(
+                f"cannot extend a result whose {key} is {before.get(key)!r} with {key} = {value!r}"
+            )
+    if stored.attrs["fingerprint"] != fingerprint:
+        raise UsageError(
+            "cannot extend the result: the same seed gave other episodes or baselines, so the agent, the "
+            "environment, a package's version or the kind of processor has changed"
+        )

@@ -1,0 +1,82 @@
+"""How a decomposition spends its budget: in waves of shards, each wave sized from those before it.
+
+The sizes never depend on the number of workers or on the clock, so neither do the results.
+"""
+
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from varkit.config import MIN_UNITS
+from varkit.errors import UsageError
+from varkit.estimators import Batch
+from varkit.probes.fitting import FIT_SHARE
+from varkit.probes.subject import Subject
+from varkit.probes.terms.shard import Order, actions_per_state, rollout_costs
+
+EPISODE_SHARE = 0.2
+BRANCH_SHARE = 0.7
+"""Shares of a shard's steps. The rest replays episodes to reach the chosen states."""
+SHARD_STEPS = 400_000
+WANTED_STATES = 400
+MOST_STREAMS = 8
+FIRST_WAVE, LATER_WAVES = 0.4, 0.7
+"""The share of the steps left that a wave plans to use. The margin is for rollouts that run long."""
+USABLE = 0.75
+
+
+@dataclass(frozen=True)
+class Costs:
+    episode: float
+    """The mean steps in an episode."""
+    stream: float
+    """The mean steps in one stream of one state: a rollout for each action."""
+    most_streams: int
+
+    @classmethod
+    def of(cls, subject: Subject, batch: Batch) -> "Costs":
+        actions = actions_per_state(batch.policy.family)
+        most = min(MOST_STREAMS, subject.simulator.capacity // actions)
+        return cls(batch.trajectories.lengths.mean(), actions * rollout_costs(subject, batch).mean(), most)
+
+    @property
+    def least(self) -> float:
+        """The steps that give just enough episodes and states for an interval."""
+        return MIN_UNITS * max(self.episode / EPISODE_SHARE, 2 * self.stream / BRANCH_SHARE) / USABLE
+
+    def require(self, budget: int, overhead: int) -> None:
+        """`overhead` is the steps already spent, the pilot's among them."""
+        needed = max(self.least + overhead, (self.least + overhead / 2) / (1 - FIT_SHARE))
+        if budget < needed:
+            raise too_small(budget, needed)
+
+    def streams(self, steps: float) -> int:
+        """R. The small terms' noise falls as 1 / R^2 for each state, so R is as high as leaves enough states."""
+        return int(np.clip(BRANCH_SHARE * steps / (self.stream * WANTED_STATES), 2, self.most_streams))
+
+    def wave(self, steps: float, extension: int, first_shard: int, first_episode: int) -> list[Order]:
+        episodes = max(1, round(EPISODE_SHARE * steps / self.episode))
+        count = min(ceil(steps / SHARD_STEPS), ceil(episodes / 2))
+        bounds = (np.arange(count + 1) * episodes // count).tolist()
+        return [
+            Order(
+                (extension, first_shard + i),
+                first_episode + bounds[i],
+                size,
+                BRANCH_SHARE * steps * size / episodes,
+            )
+            for i, size in enumerate(np.diff(bounds).tolist())
+        ]
+
+    def smallest_wave(self, streams: int) -> float:
+        """Below this, one long episode or rollout could overrun the budget."""
+        return max(2 * self.episode / EPISODE_SHARE, 8 * streams * self.stream / BRANCH_SHARE)
+
+
+def too_small(budget: int, needed: float) -> UsageError:
+    advice = float(f"{1.25 * needed:.2g}")
+    return UsageError(
+        f"a budget of {budget:,} steps is too small for an interval, which takes {MIN_UNITS} episodes and "
+        f"{MIN_UNITS} branched states: give about {advice:,.0f} or more"
+    )
