@@ -13,14 +13,19 @@ _EXPORTS = {
     "agents": ["find_checkpoints", "load_agent"],
     "baselines": ["ActionBaseline", "Baseline", "Steps"],
     "check": ["check_estimator"],
-    "config": ["CompareConfig", "DecomposeConfig", "TrainConfig"],
+    "cluster": ["workers"],
+    "config": ["CompareConfig", "DecomposeConfig", "ReportConfig", "TrainConfig"],
     "errors": ["RunError", "UsageError"],
     "estimators": ["Batch", "Estimator", "PolicyGradient", "Weights"],
     "experiment": ["train"],
+    "exporting": ["export"],
     "measure": ["compare", "decompose"],
+    "plots": ["plot"],
     "policies": ["MLPPolicy", "Policy"],
+    "reports": ["report"],
     "simulators": ["Simulator", "check_simulator"],
     "store": ["save"],
+    "studies": ["load", "summarize", "sweep"],
     "trajectories": ["Trajectories"],
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -28,6 +33,8 @@ __all__ = sorted(_HOME)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "problems":
+        return import_module("varkit.problems")
     if name not in _HOME:
         raise AttributeError(f"module 'varkit' has no attribute {name!r}")
     return getattr(import_module(f"varkit.{_HOME[name]}"), name)

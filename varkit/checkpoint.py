@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from varkit.agent import Agent
-from varkit.config import TrainConfig
+from varkit.config import TrainConfig, as_json
 from varkit.errors import UsageError
 from varkit.estimators import PolicyGradient, build_estimator
 from varkit.estimators.catalog import VALUE_FUNCTIONS
 from varkit.networks import Network, Normalizer
 from varkit.policies import Categorical, Gaussian, MLPPolicy
-from varkit.store import FORMAT_VERSION, require_format, settings, write_atomically
+from varkit.store import FORMAT_VERSION, require_format, write_atomically
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +94,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     policy = checkpoint.policy
     header = {
         "format_version": FORMAT_VERSION,
-        "config": settings(checkpoint.config),
+        "config": as_json(checkpoint.config),
         "iteration": checkpoint.iteration,
         "steps": checkpoint.steps,
         "episode_length": checkpoint.episode_length,

@@ -1,7 +1,8 @@
 """The settings of a training run and of the two probes. Each field is also a flag and a TOML key."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -44,7 +45,7 @@ class TrainConfig:
     folds: Count = 4
     """K. With 1, the baseline is the one fitted on the previous batch."""
     same_batch: bool = False
-    """Fit the baseline on the very batch that it is used on, which is biased. Takes the place of the folds."""
+    """Fit the baseline on the very batch that it is used on, in place of the folds. This is biased."""
     average: Literal["gradient", "parameter", "parameter-scaled"] = "gradient"
     """How the folds combine. parameter-scaled multiplies each fold's KL limit by K."""
     iterations: Count = 125
@@ -97,9 +98,9 @@ class TrainConfig:
     """TRPO's line-search trials, each 0.8 of the last."""
 
     probe_every: CountOrZero = 0
-    """Probe the first policy, each Nth and the last; 0 for never. Training stays bit-identical."""
-    probes: tuple[Literal["decompose", "compare"], ...] = ("decompose",)
-    """The probes to run."""
+    """Probe the first policy, each Nth and the last. Training stays bit-identical."""
+    probes: tuple[Literal["decompose", "compare"], ...] = ()
+    """The probes to run. With probe_every the default is decompose; without it they see the last policy."""
     probe_budget: Budget = 1_000_000
     """Simulator steps for each decomposition."""
     probe_replicates: Replicates = 50
@@ -120,7 +121,7 @@ class TrainConfig:
         if self.ipg and self.action_baseline == "none":
             raise UsageError("ipg needs a correction term to leave unscaled: set action_baseline as well")
         if self.probe_every and not self.probes:
-            raise UsageError("probe_every is set, but the list of probes is empty")
+            object.__setattr__(self, "probes", ("decompose",))
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -154,6 +155,11 @@ def train_config(values: Mapping[str, Any]) -> TrainConfig:
     """
     named = named_fields(TrainConfig, values)
     return TrainConfig(**PRESETS[checked(TrainConfig, "preset", named.get("preset", "default"))] | named)
+
+
+def as_json(config: Any) -> dict[str, Any]:
+    """A config as JSON holds it, less the thread count, which changes no number."""
+    return {key: value for key, value in json.loads(json.dumps(asdict(config))).items() if key != "threads"}
 
 
 @dataclass(frozen=True)
@@ -203,6 +209,8 @@ class CompareConfig(ProbeConfig):
 
     folds: Folds = (1, 2, 4)
     """The values of K."""
+    same_batch: bool = True
+    """Include the row whose baseline is fitted on the very batch."""
     episodes: Count = 16
     """Episodes in a batch."""
     replicates: Replicates = 200
@@ -214,6 +222,16 @@ class CompareConfig(ProbeConfig):
     gae_lambdas: Annotated[tuple[Fraction, ...], Field(max_length=32)] = (0.0, 0.5, 0.8, 0.9, 0.95, 0.98, 1.0)
     """The grid of GAE lambda. `gae_lambda` is added, unless the grid is empty."""
     batch_steps: BatchSteps | None = None
-    """A batch size to add to the grid of sizes. Default: the agent's."""
+    """A batch size to add, with its double, to the grid of sizes. Default: the agent's."""
     fold_cosine: bool = True
     """Measure the Fisher cosine between the folds' steps, in one replicate of each group."""
+
+
+@dataclass(frozen=True)
+class ReportConfig(ProbeConfig):
+    """Say on one page where an agent's gradient noise comes from, and what to change."""
+
+    budget: Budget = 5_000_000
+    """Simulator steps to spend on the two probes together."""
+    batch_steps: BatchSteps | None = None
+    """The agent's batch size. Default: the one in its file, or 2,048."""

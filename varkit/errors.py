@@ -1,8 +1,20 @@
-"""The two ways in which varkit stops."""
+"""The ways in which varkit stops."""
 
 
 class UsageError(ValueError):
     """A mistake in the input. The message names the cause; the command line exits with 2."""
+
+
+class BudgetTooSmall(UsageError):
+    """Too few simulator steps for an interval. `needed` is about the least that would do."""
+
+    def __init__(self, budget: int, needed: float) -> None:
+        super().__init__(budget, needed)
+        self.budget, self.needed = budget, needed
+
+    def __str__(self) -> str:
+        advice = float(f"{1.3 * self.needed:.2g}")
+        return f"a budget of {self.budget:,} steps is too small for an interval: give about {advice:,.0f}"
 
 
 class RunError(RuntimeError):

@@ -11,8 +11,8 @@ import xarray as xr
 
 from varkit import probes, store
 from varkit.checkpoint import Checkpoint, checkpoint_path, list_checkpoints, read_checkpoint, write_checkpoint
-from varkit.config import FACTORY, CompareConfig, DecomposeConfig, TrainConfig, train_config
-from varkit.errors import RunError, UsageError
+from varkit.config import FACTORY, CompareConfig, DecomposeConfig, TrainConfig, as_json, train_config
+from varkit.errors import BudgetTooSmall, RunError, UsageError
 from varkit.estimators import Estimator, PolicyGradient, build_estimator
 from varkit.progress import Progress, log, silent
 from varkit.run_folder import claim, require_same_run
@@ -68,6 +68,17 @@ def train(
     return run.dataset()
 
 
+def is_finished(folder: Path, config: TrainConfig) -> bool:
+    """Whether `folder` holds all of this run. A damaged record counts as none, since resuming rewrites it."""
+    if not (folder / "run.nc").exists():
+        return False
+    try:
+        run = store.read(folder / "run.nc")
+    except store.Damaged:
+        return False
+    return bool(run.attrs["complete"]) and store.settings_of(run) == as_json(config)
+
+
 @dataclass
 class _Run:
     """What a run has recorded so far, and where it keeps it."""
@@ -84,10 +95,10 @@ class _Run:
     @property
     def settings(self) -> dict[str, Any]:
         own = {"estimator": type(self.own_estimator).__name__} if self.own_estimator else {}
-        return store.settings(self.config) | own
+        return as_json(self.config) | own
 
     def _is_due(self, iteration: int, every: int) -> bool:
-        return every > 0 and (iteration % every == 0 or iteration == self.config.iterations)
+        return iteration == self.config.iterations or (every > 0 and iteration % every == 0)
 
     def _probe_path(self, kind: str, iteration: int) -> Path:
         assert self.folder is not None
@@ -100,7 +111,7 @@ class _Run:
             saved = read_checkpoint(paths[-1])
         except UsageError as error:
             raise UsageError(f"{error}. Remove that file to resume from the checkpoint before it") from error
-        if store.settings(saved.config) != store.settings(self.config):
+        if as_json(saved.config) != as_json(self.config):
             raise UsageError(f"{paths[-1]} belongs to another run")
         assert saved.estimator is not None
         self.history = {name: saved.history[name].tolist() for name in RECORDS}
@@ -170,7 +181,13 @@ class _Run:
             try:
                 results[iteration] = self._measure(kind, checkpoint)
             except (RunError, UsageError) as error:
-                raise type(error)(f"{kind} at iteration {iteration}: {error}") from error
+                # Episodes lengthen as a policy learns, and that must not cost the run its training.
+                if isinstance(error, BudgetTooSmall) and iteration > 0:
+                    log.warning("no %s at iteration %d: %s", kind, iteration, error)
+                    continue
+                raise (RunError if isinstance(error, RunError) else UsageError)(
+                    f"{kind} at iteration {iteration}: {error}"
+                ) from error
 
     def _measure(self, kind: str, checkpoint: Checkpoint) -> xr.Dataset:
         config = self.config

@@ -1,8 +1,9 @@
 """The two probes, for a policy in any form that users have."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from varkit import probes, store
-from varkit.agents import Agent, load_agent
+from varkit.agents import Agent, find_checkpoints, is_series, load_agent
 from varkit.baselines import ActionBaseline, Baseline
 from varkit.config import CompareConfig, DecomposeConfig, ProbeConfig
 from varkit.errors import UsageError
@@ -42,24 +43,27 @@ def decompose(
     Args:
         policy: An `Agent`, anything that `load_agent` reads, or a torch module that maps a float32 batch
             of flattened observations to a `Categorical`, a `Normal` or an `Independent(Normal)`.
+            A list of these, or a folder of checkpoints, gives results along a `checkpoint` dimension.
         env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
         critic: (observations, times) -> values, in the place of the agent's own critic.
         state_baseline: Fitted and measured in the place of the learned state baseline.
         action_baseline: Likewise, for what the learned action baseline adds to the state baseline.
-        extend: An earlier result of the same call, to which this call's budget is added.
+        extend: An earlier result for the same agent. Its settings are kept, and the budget is added to it.
         mapper: Where the pieces run; see `varkit.workers`. It does not change the numbers.
         options: Keys of `DecomposeConfig`, such as gamma, horizon, budget, precision and seed.
     """
-    config = _configured(config or DecomposeConfig(), options)
-    return probes.decompose(
-        as_agent(policy, env, config.horizon, critic),
-        config,
+    if extend is not None:
+        extend = store.read(extend) if isinstance(extend, str | Path) else extend
+        config = config or probes.extension_config(extend)
+    measure = partial(
+        probes.decompose,
+        config=(config := _configured(config or DecomposeConfig(), options)),
         state_baseline=state_baseline,
         action_baseline=action_baseline,
-        extend=store.read(extend) if isinstance(extend, str | Path) else extend,
-        progress=progress,
+        extend=extend,
         mapper=mapper,
     )
+    return _each(measure, _agents(policy, env, config.horizon, critic), progress)
 
 
 def compare(
@@ -81,8 +85,31 @@ def compare(
         options.pop("estimators") if isinstance(options.get("estimators"), Mapping) else {}
     )
     config = _configured(config or CompareConfig(), options)
-    agent = as_agent(policy, env, config.horizon, critic)
-    return probes.compare(agent, config, estimators=own, progress=progress, mapper=mapper)
+    measure = partial(probes.compare, config=config, estimators=own, mapper=mapper)
+    return _each(measure, _agents(policy, env, config.horizon, critic), progress)
+
+
+def _agents(policy: Any, env: EnvSource | None, horizon: int | None, critic: Critic | None) -> list[Agent]:
+    if is_series(policy):
+        policy = find_checkpoints(policy)
+    sources = policy if isinstance(policy, list | tuple) else [policy]
+    if not sources:
+        raise UsageError("the list of agents is empty")
+    agents = [as_agent(source, env, horizon, critic) for source in sources]
+    # Results line up only if all have the same rows, and a run's first checkpoint has no critic yet.
+    return agents if all(a.critic for a in agents) else [replace(a, critic=None) for a in agents]
+
+
+def _each(measure: Callable[..., xr.Dataset], agents: list[Agent], progress: Progress) -> xr.Dataset:
+    """One agent's result, or several agents' along `checkpoint`."""
+    if len(agents) == 1:
+        return measure(agents[0], progress=progress)
+    results = {}
+    for index, agent in enumerate(agents):
+        progress("checkpoints", index, len(agents))
+        results[index] = measure(agent, progress=progress)
+    progress("checkpoints", len(agents), len(agents))
+    return store.series(results)
 
 
 def _configured(config: C, options: Mapping[str, Any]) -> C:

@@ -8,23 +8,31 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from varkit import store
 from varkit.errors import UsageError
 from varkit.store import FORMAT_VERSION, require_format, write_atomically
+
+RESULTS = ("run.nc", "checkpoints", "probes", "study.json")
 
 
 def stored_settings(folder: Path) -> dict[str, Any] | None:
     """The settings of the run in `folder`, or None if it holds none."""
     path = folder / "config.json"
     if not path.is_file():
-        if others := [name for name in ("run.nc", "checkpoints", "probes") if (folder / name).exists()]:
-            raise UsageError(f"{folder} holds {others[0]} but no config.json: choose another output folder")
+        if others := [name for name in RESULTS if (folder / name).exists()]:
+            raise UsageError(f"{folder} holds {others[0]} of another result: choose another output folder")
         return None
+    return dict(read_record(path, ("config",))["config"])
+
+
+def read_record(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
+    """A JSON file of varkit's that holds `keys`."""
     try:
         stored = json.loads(path.read_bytes())
         require_format(stored.get("format_version"), path)
-        return dict(stored["config"])
+        return {key: stored[key] for key in keys}
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, AttributeError) as error:
-        raise UsageError(f"cannot read {path}: it is cut off, or is not a varkit run's") from error
+        raise store.Damaged(f"cannot read {path}: it is cut off, or is not varkit's") from error
 
 
 def require_same_run(folder: Path, settings: dict[str, Any]) -> bool:

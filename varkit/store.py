@@ -4,7 +4,6 @@ import json
 import os
 import uuid
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -18,6 +17,10 @@ from varkit.statistics import STATS
 
 FORMAT_VERSION = 1
 PACKAGES = ("varkit", "numpy", "torch", "gymnasium", "mujoco")
+
+
+class Damaged(UsageError):
+    """A stored file that cannot be read."""
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -35,6 +38,17 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}. Earlier results are unchanged") from error
+
+
+def require_writable(path: Path, overwrite: bool) -> None:
+    """Refuse now what would fail, or replace a file, once the work is done."""
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder: name a file")
+    if path.exists() and not overwrite:
+        raise UsageError(f"{path} exists: choose another name, or pass --overwrite")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"cannot write {path}: {folder} is not a folder that you may write in")
 
 
 def require_format(found: object, path: Path) -> None:
@@ -60,7 +74,7 @@ def read(path: str | Path) -> xr.Dataset:
     try:
         dataset = xr.load_dataset(path, engine="h5netcdf", decode_timedelta=False)
     except (OSError, ValueError, KeyError) as error:
-        raise UsageError(f"cannot read {path}: it is cut off, or is not a netCDF file") from error
+        raise Damaged(f"cannot read {path}: it is cut off, or is not a netCDF file") from error
     require_format(dataset.attrs.get("format_version"), path)
     return dataset
 
@@ -68,11 +82,6 @@ def read(path: str | Path) -> xr.Dataset:
 @cache
 def _versions() -> str:
     return json.dumps({name: version(name) for name in PACKAGES})
-
-
-def settings(config: Any) -> dict[str, Any]:
-    """A config as JSON holds it, less the thread count, which changes no number."""
-    return {key: value for key, value in json.loads(json.dumps(asdict(config))).items() if key != "threads"}
 
 
 def attributes(
@@ -94,32 +103,56 @@ def estimates(dims: tuple[str, ...], values: np.ndarray, long_name: str, units: 
     return xr.DataArray(values, {"stat": list(STATS)}, (*dims, "stat"), attrs=attrs)
 
 
-def _name_in_run(kind: str, name: str) -> str:
-    if kind == "compare":
-        return f"compare_{name}"
-    return f"probe_{name}" if name in ("episode_return", "episode_length") else name
+def settings_of(result: xr.Dataset) -> dict[str, Any]:
+    return dict(json.loads(result.attrs["config"]))
+
+
+def over_training(results: Mapping[int, xr.Dataset], dim: str) -> xr.Dataset:
+    """The estimates of one probe at several policies, along `dim`.
+
+    Each policy has its own spans of time, so the split by time stays in the single results.
+    """
+    parts = [
+        d[[name for name, x in d.data_vars.items() if "stat" in x.dims and "time" not in x.dims]]
+        for d in results.values()
+    ]
+    joined = xr.concat(parts, dim, data_vars="all", coords="minimal", compat="override", join="outer")
+    steps = [d.attrs.get("train_steps", np.nan) for d in results.values()]
+    attrs = {"long_name": "training steps", "units": "steps"}
+    return joined.assign_coords({dim: list(results), "train_steps": (dim, np.array(steps, float), attrs)})
+
+
+def series(results: Mapping[int, xr.Dataset]) -> xr.Dataset:
+    """Several agents' results along `checkpoint`, with the last one's attributes and the steps of all."""
+    joined, attrs = over_training(results, "checkpoint"), [d.attrs for d in results.values()]
+    notes = dict.fromkeys(note for each in attrs for note in each["notes"].splitlines())
+    joined.attrs = {
+        key: attrs[-1][key] for key in ("format_version", "kind", "config", "versions", "parameters")
+    }
+    steps = sum(int(each["simulator_steps"]) for each in attrs)
+    return joined.assign_attrs(simulator_steps=steps, notes="\n".join(notes))
 
 
 def with_probes(run: xr.Dataset, probes: Mapping[str, Mapping[int, xr.Dataset]]) -> xr.Dataset:
     """A run with each kind of probe's estimates along `probe_iteration`."""
     for kind, results in probes.items():
         if results:
-            parts = [d[[n for n in d.data_vars if "stat" in d[n].dims]] for d in results.values()]
-            joined = xr.concat(
-                parts, "probe_iteration", data_vars="all", coords="minimal", compat="override", join="exact"
-            )
-            joined = joined.assign_coords(probe_iteration=list(results))
+            joined = over_training(results, "probe_iteration")
             for variable in joined.data_vars.values():
-                variable.attrs["probe"] = kind
+                variable.attrs = variable.attrs | {"probe": kind}
             names = {name: _name_in_run(kind, str(name)) for name in joined.data_vars}
-            run = run.merge(
-                joined.rename(names), join="outer", compat="no_conflicts", combine_attrs="override"
-            )
+            run = run.merge(joined.rename(names), join="outer", compat="no_conflicts")
     return run
 
 
+def _name_in_run(kind: str, name: str) -> str:
+    if kind == "compare":
+        return f"compare_{name}"
+    return f"probe_{name}" if name in ("episode_return", "episode_length") else name
+
+
 def probe_of(run: xr.Dataset, kind: str) -> xr.Dataset:
-    """One kind of probe's variables in a run, under the names that the probe itself gives. It may be empty."""
+    """One kind of probe's variables in a run, under the names that the probe gives. It may be empty."""
     names = [str(name) for name, variable in run.data_vars.items() if variable.attrs.get("probe") == kind]
     prefix = "compare_" if kind == "compare" else "probe_"
     return run[names].rename({name: name.removeprefix(prefix) for name in names})

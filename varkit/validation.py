@@ -1,9 +1,12 @@
 """Checks on config values, the same whether they come from Python, a flag or a TOML file."""
 
+import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from difflib import get_close_matches
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -22,6 +25,29 @@ def nearest(name: str, known: Iterable[str]) -> str:
     known = list(known)
     matches = get_close_matches(name.lower(), known, n=1)
     return f"did you mean {matches[0]!r}?" if matches else f"choose from {', '.join(known)}"
+
+
+def from_text(text: str) -> Any:
+    """A value as it is typed on a command line: a number or a flag if it is one, or else the text.
+
+    >>> [from_text(text) for text in ("50_000", ".5", "True", "trpo")]
+    [50000, 0.5, True, 'trpo']
+    """
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"cannot read {path}: save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
 
 
 def field_name(config_type: type, key: str) -> str:

@@ -17,6 +17,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
 
+from varkit import decompose
 from varkit.agents import find_checkpoints, load_agent
 from varkit.errors import UsageError
 
@@ -101,7 +102,7 @@ def test_sb3_is_never_imported(normalized, save, tmp_path):
 
 def test_bare_zip_needs_an_environment(plain, save, tmp_path):
     with pytest.raises(UsageError, match=r"model\.zip.*--env"):
-        load_agent(save(plain, tmp_path))
+        decompose(save(plain, tmp_path))
 
 
 def test_missing_normaliser(normalized, save, assert_matches, tmp_path):

@@ -2,6 +2,6 @@
 
 from varkit.agent import Agent
 from varkit.agents.load import load_agent
-from varkit.agents.series import find_checkpoints
+from varkit.agents.series import find_checkpoints, is_series
 
-__all__ = ["Agent", "find_checkpoints", "load_agent"]
+__all__ = ["Agent", "find_checkpoints", "is_series", "load_agent"]

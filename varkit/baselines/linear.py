@@ -76,5 +76,5 @@ class LinearBaseline:
 
 
 def _least_of_others(x: np.ndarray) -> np.ndarray:
-    least, second = np.partition(x, 1)[:2]
-    return np.where(x == least, second, least)
+    lowest = np.partition(x, 1)
+    return np.where(x == lowest[0], lowest[1], lowest[0])

@@ -26,7 +26,7 @@ class Steps:
 
     def without(self, rows: slice) -> "Steps":
         names = ("observations", "times", "actions", "targets")
-        return replace(self, **{name: np.delete(getattr(self, name), rows, axis=0) for name in names})  # type: ignore[arg-type]
+        return replace(self, **{name: np.delete(getattr(self, name), rows, axis=0) for name in names})
 
 
 class Baseline(Protocol):

@@ -33,7 +33,7 @@ class Regressor:
     minibatch: int = 128
     rate: float = 3e-3
     thorough: bool = False
-    """For a single, final fit: let the rate fall to 0, and keep what does best on the last fifth of the rows."""
+    """For one final fit: the rate falls to 0, and what does best on the last fifth of the rows is kept."""
 
     state: np.ndarray | None = None
     """(3, parameters): the parameters and Adam's two moments."""

@@ -1,6 +1,5 @@
 """The built-in estimators, from a config or by name."""
 
-import tomllib
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -16,7 +15,7 @@ from varkit.baselines import (
 from varkit.config import BaselineName, TrainConfig
 from varkit.errors import UsageError
 from varkit.estimators.policy_gradient import PolicyGradient
-from varkit.validation import field_name, nearest
+from varkit.validation import field_name, from_text, nearest
 
 VALUE_FUNCTIONS = ("linear", "mlp", "horizon")
 """The baselines that estimate V, and so can serve as GAE's critic."""
@@ -74,7 +73,7 @@ def named_estimator(name: str) -> PolicyGradient:
     for part in name.lower().replace(" ", "").split(","):
         key, is_pair, text = part.partition("=")
         if is_pair:
-            changes[_estimator_key(key)] = _value(text)
+            changes[_estimator_key(key)] = from_text(text)
         elif key in NAMED:
             changes |= NAMED[key]
         else:
@@ -88,10 +87,3 @@ def _estimator_key(key: str) -> str:
     if name not in KEYS and not name.startswith("baseline"):
         raise UsageError(f"{name} is a training key, but it does not change the estimator")
     return name
-
-
-def _value(text: str) -> Any:
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text

@@ -48,14 +48,15 @@ class PolicyGradient:
 
     @property
     def lagged(self) -> bool:
-        return self.folds == 1 and not self.same_batch
+        learns = not isinstance(self.baseline, ZeroBaseline) or self.action_baseline is not None
+        return learns and self.folds == 1 and not self.same_batch
 
     def predict(self, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
         """The mean of the folds' state baselines."""
         return np.mean([_predict(baseline, observations, times) for baseline in self.fitted], axis=0)
 
     def weigh(self, batch: Batch, rng: np.random.Generator) -> tuple[Weights, "PolicyGradient"]:
-        steps, whole = batch.steps, self.lagged or self.same_batch
+        steps, whole = batch.steps, self.folds == 1 or self.same_batch
         folds = batch.folds(1 if whole else self.folds or max(2, len(batch.trajectories.lengths)))
         fitted = self._fit_states(batch, folds, rng)
         used = self.fitted if self.lagged else fitted

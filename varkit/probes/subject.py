@@ -66,7 +66,9 @@ class Subject:
         return names | {"gamma": self.gamma, "gae_lambda": self.gae_lambda, "horizon": self.horizon}
 
     def attributes(self) -> dict[str, Any]:
-        return {"parameters": len(self.agent.policy.parameters), "notes": "\n".join(self.agent.notes)}
+        agent = self.agent
+        trained = {} if agent.train_steps is None else {"train_steps": agent.train_steps}
+        return {"parameters": len(agent.policy.parameters), "notes": "\n".join(agent.notes)} | trained
 
     def close(self) -> None:
         if self._simulator is not None:

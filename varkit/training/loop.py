@@ -77,8 +77,9 @@ def first_iterate(config: TrainConfig, simulator: Simulator, estimator: Estimato
     length, sums = float(pilot.lengths.mean()), moments(pilot.observations)
     if (episodes := ceil(config.batch_steps / length)) < (fewest := _fewest_episodes(config)):
         raise UsageError(
-            f"K = {fewest} folds need at least {fewest} episodes, but a batch of {config.batch_steps} steps holds "
-            f"{episodes} on {simulator.name}: lower folds, or raise batch_steps to {ceil(fewest * length)}"
+            f"K = {fewest} folds need at least {fewest} episodes, but a batch of {config.batch_steps} steps "
+            f"holds {episodes} on {simulator.name}: lower folds, or raise batch_steps to "
+            f"{ceil(fewest * length)}"
         )
     if config.normalize_observations:
         policy = replace(policy, normalizer=normalizer_from(sums))

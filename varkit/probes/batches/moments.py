@@ -35,7 +35,7 @@ class Moments:
     def of(
         cls, reference: np.ndarray, differences: np.ndarray, norm2: np.ndarray, counts: np.ndarray
     ) -> "Moments":
-        """From the groups' sums of r (G, P), of each row less r (G, rows, P), of |row|^2 (G, rows) and of 1."""
+        """From the groups' sums of r (G, P), each row less r (G, rows, P), |row|^2 (G, rows) and 1."""
         r, n = reference[:, None], counts[:, None]
         pairs, raw, means = pair_totals(cross_sums(n, n))[:, None], {}, {}
         for name, (a, b) in {
@@ -110,20 +110,30 @@ class Moments:
         return stats
 
     def cosine_interval(self) -> np.ndarray:
-        """From the interval of the squared cosine, which grows as a squared norm does."""
-        raw = (self.raw["g2"] + 2 * self.raw["bias_along"] + self.raw["bias2"]) / (
-            self.mean2 + self.variance
-        )[0]
-        squared = interval(self.cosine2, norm_growth(self.cosine2, raw))
+        return self.if_resolved(self._root_interval(self.cosine2), 1.0)
+
+    def own_cosine_interval(self) -> np.ndarray:
+        """The cosine with the estimator's own mean. It leaves out the bias, and needs no true gradient."""
+        stats = self._root_interval(self.mean2 / (self.mean2 + self.variance))
+        stats[..., 2:] = np.maximum(stats[..., 2:], 0)
+        return stats
+
+    def _root_interval(self, cosine2: np.ndarray) -> np.ndarray:
+        """From the interval of a squared cosine, which grows as a squared norm does."""
+        squared = interval(cosine2, norm_growth(cosine2, self._raw_mean2 / (self.mean2 + self.variance)[0]))
         stats = np.clip(signed_root(squared), -1, 1)
         stats[..., 1] = squared[..., 1] / (2 * np.sqrt(np.abs(squared[..., 0])))
-        return self.if_resolved(stats, 1.0)
+        return stats
+
+    @property
+    def _raw_mean2(self) -> np.ndarray:
+        return self.raw["g2"] + 2 * self.raw["bias_along"] + self.raw["bias2"]
 
     def noise_scale_interval(self) -> np.ndarray:
         """Variance / |mu|^2, from the interval of its reciprocal. It is infinite where |mu|^2 may be 0."""
-        raw = (self.raw["g2"] + 2 * self.raw["bias_along"] + self.raw["bias2"]) / self.variance[0]
         ratio = self.mean2 / self.variance
-        estimate, se, low, high = np.moveaxis(interval(ratio, norm_growth(ratio, raw)), -1, 0)
+        stats = interval(ratio, norm_growth(ratio, self._raw_mean2 / self.variance[0]))
+        estimate, se, low, high = np.moveaxis(stats, -1, 0)
         estimate, least, most = (np.where(x > 0, 1 / x, np.inf) for x in (estimate, high, low))
         return np.stack([estimate, se * estimate**2, np.where(high > 0, least, 0), most], axis=-1)
 

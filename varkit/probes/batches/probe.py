@@ -10,7 +10,7 @@ import xarray as xr
 from varkit import store
 from varkit.agent import Agent
 from varkit.baselines import NeuralBaseline
-from varkit.config import MAX_BATCH_STEPS, MAX_BUDGET, CompareConfig, TrainConfig
+from varkit.config import MAX_BATCH_STEPS, MAX_BUDGET, CompareConfig, TrainConfig, as_json
 from varkit.errors import UsageError
 from varkit.estimators import Estimator, PolicyGradient, named_estimator
 from varkit.probes.batches.moments import Moments
@@ -63,9 +63,9 @@ def compare(
             seed=config.seed,
         )
         moments, sums, steps = _run(design, config.replicates, progress, mapper)
-        batches = np.array(sorted({*BATCHES, own_batch or BATCHES[0]}))
+        batches = np.array(sorted({*BATCHES, *([own_batch, 2 * own_batch] if own_batch else [])}))
         result = summarize(design, moments, sums, batches)
-        settings = store.settings(config) | subject.description() | {"batch_steps": own_batch}
+        settings = as_json(config) | subject.description() | {"batch_steps": own_batch}
         lagged_on = "the previous policy" if agent.previous_policy else "the same policy"
         result.attrs = store.attributes(
             "compare", settings, steps, **subject.attributes(), lagged_on=lagged_on
@@ -79,10 +79,9 @@ def _rows(agent: Agent, config: CompareConfig, own: Mapping[str, Estimator]) -> 
         baseline = agent.estimator.fitted[0]
     else:
         baseline = named_estimator(config.baseline or "linear").baseline
-    rows: dict[str, Estimator] = {
-        "none": PolicyGradient(same_batch=True),
-        "same-batch": PolicyGradient(baseline, same_batch=True),
-    }
+    rows: dict[str, Estimator] = {"none": PolicyGradient(folds=1)}
+    if config.same_batch:
+        rows["same-batch"] = PolicyGradient(baseline, same_batch=True)
     rows |= {f"K={k}": PolicyGradient(baseline, k) for k in sorted(set(config.folds))}
     for name, estimator in [*((name, named_estimator(name)) for name in config.estimators), *own.items()]:
         if name in rows and (name in own or name != "none"):
@@ -104,7 +103,7 @@ def _require_within_limits(config: CompareConfig, length: float) -> None:
     steps = config.episodes * length
     if steps > MAX_BATCH_STEPS:
         raise UsageError(
-            f"{config.episodes:,} episodes make a batch of {steps:,.0f} steps; the limit is {MAX_BATCH_STEPS:,}"
+            f"{config.episodes:,} episodes make a batch of {steps:,.0f} steps, above {MAX_BATCH_STEPS:,}"
         )
     if steps * config.replicates > MAX_BUDGET:
         raise UsageError(

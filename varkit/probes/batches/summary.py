@@ -45,7 +45,7 @@ def summarize(
             return result
         grid = moments.select(slice(count, None), len(design.critics), len(design.gae_lambdas), 1)
         return result.merge(
-            _grid(design, grid, batch_steps, batches, design.gae_lambdas.index(design.subject.gae_lambda)),
+            _grid(design, grid, rows.variance[:, 0], batch_steps, batches),
             compat="no_conflicts",
         )
 
@@ -118,12 +118,21 @@ def _details(design: Design, sums: dict[str, np.ndarray], replicates: np.ndarray
 
 
 def _grid(
-    design: Design, grid: Moments, batch_steps: np.ndarray, batches: np.ndarray, own: int
+    design: Design, grid: Moments, unbaselined: np.ndarray, batch_steps: np.ndarray, batches: np.ndarray
 ) -> xr.Dataset:
-    """Under a frozen critic episodes are independent: the variance falls exactly as 1 / batch, and the bias stays."""
-    dims = ("critic", "gae_lambda", "batch")
+    """Under a frozen critic episodes are independent: the variance falls as 1 / batch; the bias stays."""
+    dims, own = ("critic", "gae_lambda", "batch"), design.gae_lambdas.index(design.subject.gae_lambda)
     sized = grid.with_variance_times(batch_steps[:, None, None, None] / batches)
     variables = _columns(sized, dims, "gae_") | {"gae_noise_scale": _noise_scale(grid, dims[:2], batch_steps)}
+    variables["gae_own_cosine"] = estimates(
+        dims, sized.own_cosine_interval(), "cosine with its own mean", "1"
+    )
+    variables["gae_variance_removed"] = estimates(
+        dims[:2],
+        interval(1 - grid.variance[..., 0] / unbaselined[:, None, None]),
+        "fraction of the variance without a baseline that is removed",
+        "1",
+    )
     for name, x, text in (
         ("mse", sized.mse, "mean squared error"),
         ("direction", 1 - sized.cosine2, "squared sine with the true gradient"),

@@ -1,5 +1,6 @@
 """The split of one step's gradient variance into trajectory, action and state terms."""
 
+from varkit.probes.terms.extension import extension_config
 from varkit.probes.terms.probe import decompose
 
-__all__ = ["decompose"]
+__all__ = ["decompose", "extension_config"]

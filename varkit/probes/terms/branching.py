@@ -17,16 +17,16 @@ from varkit.rollout import act, advance
 from varkit.seeding import draw_seeds
 
 MAX_LEVELS = 48
-FIRST_CUT = 1.0
-"""In units of 1 / (1 - gamma) steps. After it, the chance to go on falls as fast as the discount."""
+FIRST_CUTS = (0.3, 0.6, 1.1)
+"""In units of 1 / (1 - gamma) steps. After these, the chance to go on falls as fast as the discount."""
 
 
 def cut_steps(gamma: float, horizon: int) -> np.ndarray:
     """The number of steps after which each level ends. The last cuts nothing."""
     if gamma == 1:
         return np.array([horizon])
-    scale = 1 / (1 - gamma)
-    cuts = np.ceil(FIRST_CUT * scale) + np.ceil(np.log(2) * scale) * np.arange(MAX_LEVELS - 1)
+    later = FIRST_CUTS[-1] + np.log(2) * np.arange(1, MAX_LEVELS)
+    cuts = np.unique(np.maximum(np.round(np.append(FIRST_CUTS, later) / (1 - gamma)), 1))
     return np.append(cuts[cuts < horizon].astype(int), horizon)
 
 

@@ -47,7 +47,7 @@ class Sampled:
         return own - 2 * rows / (m - 1) + (rows.sum(axis=-1, keepdims=True) - 2 * rows) / ((m - 1) * (m - 2))
 
     def mean_norm2(self, gram: np.ndarray, products: np.ndarray) -> np.ndarray:
-        """Unbiased for |E_a (q - V) u|^2: the mean of G_ij (q_i - q_k)(q_j - q_n) over distinct i, j, k, n."""
+        """Unbiased for |E_a (q - V) u|^2: the mean of G_ij (q_i - q_k)(q_j - q_n), all indices distinct."""
         m = gram.shape[-1]
         g, q = (x * (1 - np.eye(m)) for x in (gram, products))
         g_rows, q_rows = g.sum(axis=-1), q.sum(axis=-1)
@@ -94,7 +94,8 @@ def state_forms(
     """One signal's quantities at n states, each (blocks, n).
 
     gram (blocks, n, M, M); fisher = E_a |u|^2 (blocks, n); y (levels, n, M, R) is the signal less the state
-    baseline b, cut at each level; `levels` (levels, n) mixes the cuts; phi (n, M) is the action baseline less b.
+    baseline b, cut at each level; `levels` (levels, n) mixes the cuts; phi (n, M) is the action baseline
+    less b.
     """
     squares, variances = products(y)
     squares, variances, mean = (

@@ -1,7 +1,5 @@
-"""`decompose`: fit the baselines, run waves of shards until the budget or the precision is reached, and sum up."""
+"""`decompose`: fit the baselines, run waves of shards up to the budget or the precision, and sum up."""
 
-import hashlib
-import json
 from contextlib import closing
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -13,22 +11,20 @@ import xarray as xr
 from varkit import store
 from varkit.agent import Agent
 from varkit.baselines import ActionBaseline, Baseline
-from varkit.config import MIN_UNITS, DecomposeConfig
-from varkit.errors import UsageError
+from varkit.config import MIN_UNITS, DecomposeConfig, as_json
+from varkit.errors import BudgetTooSmall
 from varkit.estimators import Batch
 from varkit.probes.fitting import PILOT_EPISODES, with_more_episodes
 from varkit.probes.subject import Subject
-from varkit.probes.terms.models import Models, fit_models
-from varkit.probes.terms.schedule import FIRST_WAVE, LATER_WAVES, Costs, too_small
+from varkit.probes.terms.extension import fingerprint_of, first_budget, require_extensible
+from varkit.probes.terms.models import fit_models
+from varkit.probes.terms.schedule import FIRST_WAVE, LATER_WAVES, Costs
 from varkit.probes.terms.shard import Design, Shard, pair_sums
 from varkit.probes.terms.summary import summarize
 from varkit.progress import Mapper, Progress, log, silent
 from varkit.seeding import stream
 from varkit.simulators import check_simulator
 from varkit.threads import serial_blas
-
-MAY_DIFFER = ("agent", "budget", "precision", "precision_terms", "precision_signal", "scales")
-"""The settings that an extension may change."""
 
 
 def decompose(
@@ -43,11 +39,11 @@ def decompose(
 ) -> xr.Dataset:
     with serial_blas(), closing(Subject.open(agent, config)) as subject:
         # An extension repeats the first call's fit, so that both measure the same baselines.
-        fit_budget = config.budget if extend is None else _first_budget(extend)
+        fit_budget = config.budget if extend is None else first_budget(extend)
         batch, seconds_per_step = _fitting_batch(subject, config, fit_budget)
         costs, spent = Costs.of(subject, batch), subject.simulator.steps
         if config.budget - spent < costs.least:
-            raise too_small(config.budget, costs.least + spent)
+            raise BudgetTooSmall(config.budget, costs.least + spent)
         most = "at most " if config.precision else ""
         log.info(
             "expected time: %sabout %.0f s on this machine", most, seconds_per_step * (config.budget - spent)
@@ -57,8 +53,8 @@ def decompose(
         models = fit_models(
             subject, batch, config, state_baseline, action_baseline, stream(config.seed, "fit")
         )
-        settings = store.settings(config) | subject.description()
-        fingerprint = _fingerprint(batch, models)
+        settings = as_json(config) | subject.description()
+        fingerprint = fingerprint_of(batch, models)
         design = Design(
             subject,
             models,
@@ -69,7 +65,7 @@ def decompose(
         del batch
         ledger = _Ledger(design, config, spent)
         if extend is not None:
-            _require_extensible(extend, settings, fingerprint)
+            require_extensible(extend, settings, fingerprint)
             ledger.earlier = dict(zip(extend["quantity"].values.tolist(), extend["sums"].values, strict=True))
         extension = 0 if extend is None else int(extend.attrs["extensions"]) + 1
         _sample(ledger, costs, extension, progress, mapper)
@@ -77,7 +73,7 @@ def decompose(
         sums = ledger.sums()
         counts = {name: int(sums[name][:, 0, 0].sum()) for name in ("episodes", "states")}
         if min(counts.values()) < MIN_UNITS:
-            raise too_small(config.budget, config.budget * MIN_UNITS / max(min(counts.values()), 1))
+            raise BudgetTooSmall(config.budget, config.budget * MIN_UNITS / max(min(counts.values()), 1))
         result = ledger.summary().assign_coords(quantity=list(sums))
         attrs = {
             "long_name": "sums over groups of episodes, kept so that the result can be extended",
@@ -85,7 +81,7 @@ def decompose(
         }
         result["sums"] = (("quantity", "group", "signal", "part"), np.array(list(sums.values())), attrs)
         steps = ledger.spent + (0 if extend is None else int(extend.attrs["simulator_steps"]))
-        more = {
+        more: dict[str, Any] = {
             "fingerprint": fingerprint,
             "first_budget": fit_budget,
             "extensions": extension,
@@ -140,7 +136,7 @@ class _Ledger:
         for part, span in enumerate([slice(None), *self.design.subject.agent.policy.blocks.values()]):
             for name, values in pair_sums(self._gradients[..., span], sums["steps"][:, 0, 0]).items():
                 sums[name][..., part] = values
-        return {name: sums.get(name, 0) + self.earlier.get(name, 0) for name in sums | self.earlier}
+        return {name: values + self.earlier.get(name, 0) for name, values in sums.items()}
 
     def summary(self) -> xr.Dataset:
         blocks = list(self.design.subject.agent.policy.blocks)
@@ -182,33 +178,3 @@ def _relative_error(result: xr.Dataset, config: DecomposeConfig) -> float:
     with np.errstate(invalid="ignore", divide="ignore"):
         errors = np.where(high == low, 0, (high - low) / (2 * 1.96) / np.abs(estimate))
     return float(np.nan_to_num(errors, nan=np.inf).max())
-
-
-def _fingerprint(batch: Batch, models: Models) -> str:
-    """Changes with the policy, the environment, the critic or a baseline."""
-    data = batch.trajectories.select(0, PILOT_EPISODES)
-    inputs = (data.observations, data.times)
-    parts = [batch.policy.parameters, data.observations, data.rewards, models.critic(*inputs)]
-    parts += [b.predict(*inputs) for b in models.states]
-    parts += [phi.control(batch.policy, *inputs, data.actions).values for phi in models.actions]
-    return hashlib.sha256(b"".join(np.asarray(part).tobytes() for part in parts)).hexdigest()[:16]
-
-
-def _first_budget(stored: xr.Dataset) -> int:
-    if stored.attrs.get("kind") != "decompose" or "sums" not in stored:
-        raise UsageError("only a whole result of decompose can be extended")
-    return int(stored.attrs["first_budget"])
-
-
-def _require_extensible(stored: xr.Dataset, settings: dict[str, Any], fingerprint: str) -> None:
-    before = json.loads(stored.attrs["config"])
-    for key, value in settings.items():
-        if key not in MAY_DIFFER and before.get(key) != value:
-            raise UsageError(
-                f"cannot extend a result whose {key} is {before.get(key)!r} with {key} = {value!r}"
-            )
-    if stored.attrs["fingerprint"] != fingerprint:
-        raise UsageError(
-            "cannot extend the result: the same seed gave other episodes or baselines, so the agent, the "
-            "environment, a package's version or the kind of processor has changed"
-        )

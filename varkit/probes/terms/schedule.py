@@ -9,18 +9,18 @@ from math import ceil
 import numpy as np
 
 from varkit.config import MIN_UNITS
-from varkit.errors import UsageError
+from varkit.errors import BudgetTooSmall
 from varkit.estimators import Batch
 from varkit.probes.fitting import FIT_SHARE
 from varkit.probes.subject import Subject
 from varkit.probes.terms.shard import Order, actions_per_state, rollout_costs
 
 EPISODE_SHARE = 0.2
-BRANCH_SHARE = 0.7
+BRANCH_SHARE = 0.67
 """Shares of a shard's steps. The rest replays episodes to reach the chosen states."""
 SHARD_STEPS = 400_000
 WANTED_STATES = 400
-MOST_STREAMS = 8
+MOST_STREAMS = 4
 FIRST_WAVE, LATER_WAVES = 0.4, 0.7
 """The share of the steps left that a wave plans to use. The margin is for rollouts that run long."""
 USABLE = 0.75
@@ -49,10 +49,10 @@ class Costs:
         """`overhead` is the steps already spent, the pilot's among them."""
         needed = max(self.least + overhead, (self.least + overhead / 2) / (1 - FIT_SHARE))
         if budget < needed:
-            raise too_small(budget, needed)
+            raise BudgetTooSmall(budget, needed)
 
     def streams(self, steps: float) -> int:
-        """R. The small terms' noise falls as 1 / R^2 for each state, so R is as high as leaves enough states."""
+        """R: as high as leaves enough states. Past 4, the states differ by more than their rollouts do."""
         return int(np.clip(BRANCH_SHARE * steps / (self.stream * WANTED_STATES), 2, self.most_streams))
 
     def wave(self, steps: float, extension: int, first_shard: int, first_episode: int) -> list[Order]:
@@ -72,11 +72,3 @@ class Costs:
     def smallest_wave(self, streams: int) -> float:
         """Below this, one long episode or rollout could overrun the budget."""
         return max(2 * self.episode / EPISODE_SHARE, 8 * streams * self.stream / BRANCH_SHARE)
-
-
-def too_small(budget: int, needed: float) -> UsageError:
-    advice = float(f"{1.25 * needed:.2g}")
-    return UsageError(
-        f"a budget of {budget:,} steps is too small for an interval, which takes {MIN_UNITS} episodes and "
-        f"{MIN_UNITS} branched states: give about {advice:,.0f} or more"
-    )

@@ -11,15 +11,25 @@ from varkit.estimators import Batch
 from varkit.probes.terms.models import Models
 from varkit.returns import discounted_sums, td_errors
 
-UNIFORM_SHARE = 0.3
+UNIFORM, SURPRISE, RESIDUAL = 0.4, 0.45, 0.15
+"""Shares of the draws. The uniform one keeps every weight below 2.5, so that a poor screen costs little."""
 
 
 def screen(batch: Batch, models: Models, norms: np.ndarray) -> np.ndarray:
-    """How often to draw each step, with mean 1. `norms` is each step's squared score norm."""
+    """How often to draw each step, with mean 1. `norms` is each step's squared score norm.
+
+    Surprise is the squared TD errors just ahead, which mark a stumble or a fall. The residual is the
+    step's own share of the total variance.
+    """
     data = batch.trajectories
-    surprise = td_errors(data, models.value(data.observations, data.times), batch.gamma) ** 2
-    score = discounted_sums(surprise, data.steps_left, 0.9 * batch.gamma**2)
-    return UNIFORM_SHARE + (1 - UNIFORM_SHARE) * (score + 1e-300) / (score.mean() + 1e-300)
+    values = models.value(data.observations, data.times)
+    surprise = discounted_sums(td_errors(data, values, batch.gamma) ** 2, data.steps_left, batch.gamma**5)
+    residual = norms * (batch.returns - values) ** 2
+    return UNIFORM + SURPRISE * _mean_one(surprise) + RESIDUAL * _mean_one(residual)
+
+
+def _mean_one(x: np.ndarray) -> np.ndarray:
+    return (x + 1e-300) / (x.mean() + 1e-300)
 
 
 def draw_rows(rates: np.ndarray, rng: np.random.Generator) -> np.ndarray:

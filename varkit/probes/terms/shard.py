@@ -123,7 +123,7 @@ class Design:
                     jacobian.pullback(residuals[..., rows, None] * scores),
                     len(rows),
                 )
-            # Keeping a gradient for each span would multiply the memory, so spans pair groups within the shard.
+            # A gradient kept for each span would multiply the memory, so spans pair groups within a shard.
             for name, values in pair_sums(within, counts).items():
                 tally.of(name)[..., 1 + tally.blocks + span] = values
             gradients += within

@@ -134,7 +134,7 @@ def _action_terms(mean: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _ipg_terms(mean: dict[str, np.ndarray], action: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """IPG's mean is s m + (1 - s) c, and |s m + (1 - s) c|^2 = s |m|^2 + (1 - s) |c|^2 - s (1 - s) |m - c|^2."""
+    """IPG's mean is s m + (1 - s) c, whose square is s |m|^2 + (1 - s) |c|^2 - s (1 - s) |m - c|^2."""
     signal, control, residual = (
         (mean[f"{x}mean2"] - mean[f"{x}g2"])[..., None] for x in ("", "control_", "residual_")
     )

@@ -1,0 +1,29 @@
+"""The command line: flags in, tables and progress out."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from varkit.cli.parser import build_parser
+from varkit.errors import RunError, UsageError
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 2 for a mistake in the input, and with 1 for a fault at run time."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        flags = vars(build_parser().parse_args(argv))
+        # The commands import all of varkit, which --help has no need of.
+        command = getattr(import_module("varkit.cli.commands"), flags.pop("command"))
+        return command(**flags) or 0
+    except (UsageError, RunError) as error:
+        print(f"varkit: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("varkit: interrupted. The same command resumes a run or a study.", file=sys.stderr)
+        return INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, before)

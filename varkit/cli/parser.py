@@ -1,0 +1,142 @@
+"""The flags. A config's come from its fields, and their values are checked where a TOML file's are."""
+
+import argparse
+import ast
+import inspect
+import sys
+from dataclasses import fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+
+from varkit import __version__
+from varkit.config import CompareConfig, DecomposeConfig, ReportConfig, TrainConfig
+from varkit.errors import UsageError
+from varkit.run_names import label
+from varkit.validation import from_text, nearest
+
+
+class _Parser(argparse.ArgumentParser):
+    """Reports only the flags that were given, and a mistake in one line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(argument_default=argparse.SUPPRESS, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, left = super().parse_known_args(args, namespace)
+        if left and left[0].startswith("--"):
+            flag = left[0].partition("=")[0]
+            raise UsageError(f"unknown flag {flag}; {nearest(flag, self._option_string_actions)}")
+        return parsed, left
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="varkit", description="Measure the variance and bias of policy-gradient estimators."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str | None, out: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text)
+        sub.add_argument("--out", type=Path, metavar="PATH", help=out)
+        return sub
+
+    command("demo", "Train on a MuJoCo task, split its variance and draw it.", "Default: varkit-demo.")
+
+    train = command(
+        "train", TrainConfig.__doc__, "The run's folder. Default: one in runs/, named by the config."
+    )
+    train.add_argument(
+        "file", nargs="?", default=None, type=Path, metavar="CONFIG.toml", help="Flags override its keys."
+    )
+    _add_config(train, TrainConfig)
+
+    for name, config, suffix in (
+        ("decompose", DecomposeConfig, "nc"),
+        ("compare", CompareConfig, "nc"),
+        ("report", ReportConfig, "html"),
+    ):
+        probe = command(name, config.__doc__, f"Default: {name}.{suffix}, numbered if that exists.")
+        _add_agent(probe)
+        _add_config(probe, config)
+        _add_cluster(probe, "Spread the work over this many local processes.")
+        _add_overwrite(probe)
+        if name == "decompose":
+            probe.add_argument(
+                "--extend",
+                type=Path,
+                metavar="FILE.nc",
+                help="Add the budget to this result, with its settings. Without --out, it is replaced.",
+            )
+
+    sweep = command("sweep", "Run a grid of training runs.", "Default: runs/ and the study file's name.")
+    sweep.add_argument("file", type=Path, metavar="STUDY.toml", help="Training keys and a [grid] of lists.")
+    _add_cluster(sweep, "Local workers. Default: one for each core.")
+    sweep.add_argument("--shard", metavar="I/N", help="Run the Ith of N parts, counted from 0.")
+    sweep.add_argument("--dry-run", action="store_true", help="List the runs and the expected time.")
+
+    summary = command("summary", "Print or export a result's tables.", "A .csv, .md or .tex file to write.")
+    _add_overwrite(summary)
+    plot = command("plot", "Draw a result's figures as PNG and PDF.", "Default: a folder beside the result.")
+    for sub in summary, plot:
+        sub.add_argument("result", type=Path, metavar="RESULT", help="A .nc file, a run or a study.")
+    return parser
+
+
+def _add_agent(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "agent",
+        metavar="AGENT",
+        help="A run, a checkpoint, a folder of checkpoints, an SB3 zip, an RL Zoo folder or a CleanRL file.",
+    )
+    add("--env", metavar="ID", help="A Gymnasium id, or module:id. Default: the agent's.")
+    add("--normalizer", metavar="FILE", help="A saved VecNormalize, an .npz of statistics, or none.")
+    add("--time-feature", action=argparse.BooleanOptionalAction, help="Append 1 - t/horizon to observations.")
+    add("--activation", metavar="NAME", help="A CleanRL checkpoint's activation. Default: tanh.")
+
+
+def _add_cluster(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("--workers", type=int, metavar="N", help=text)
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="Use the workers of a running Dask scheduler.")
+
+
+def _add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="Replace --out if it exists.")
+
+
+def _add_config(parser: argparse.ArgumentParser, config: type) -> None:
+    hints, texts = get_type_hints(config), _field_texts(config)
+    for field in fields(config):
+        hint, options = hints[field.name], {"type": from_text, "metavar": "X"}
+        if get_origin(hint) is tuple:
+            hint, options["nargs"] = get_args(hint)[0], "*"
+        if hint is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif hint is str:
+            options["type"] = str
+        choices = [
+            x for option in (hint, *get_args(hint)) if get_origin(option) is Literal for x in get_args(option)
+        ]
+        text = texts[field.name] + (f" One of {', '.join(choices)}." if choices else "")
+        if field.default not in (None, ()):
+            values = field.default if isinstance(field.default, tuple) else [field.default]
+            text += f" Default: {' '.join(map(label, values))}."
+        parser.add_argument(f"--{field.name.replace('_', '-')}", help=text.replace("%", "%%"), **options)  # type: ignore[arg-type]
+
+
+def _field_texts(config: type) -> dict[str, str]:
+    """The string that follows each field in its class's source."""
+    tree = ast.parse(inspect.getsource(sys.modules[config.__module__]))
+    names = [base.__name__ for base in config.__mro__]
+    return {
+        ast.unparse(field.target): ast.literal_eval(text.value)
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and node.name in names
+        for field, text in pairwise(node.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }

@@ -1,0 +1,72 @@
+"""The look that all figures share, and their files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+import seaborn as sns
+from matplotlib.figure import Figure
+
+from varkit.store import write_atomically
+
+COLORS = [sns.color_palette("colorblind")[i] for i in (0, 1, 2, 3, 4, 9, 5, 7)]
+"""Safe for colour-blind readers. Markers or dashes differ as well, for print in grey."""
+MARKERS = "osD^PpXh"
+DASHES = ("-", "--", "-.", ":")
+VARIANCE = "reward²"
+WIDTH = 7.0
+"""Inches: two columns of a paper. One panel fits one column."""
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Make and save figures inside this block. It leaves matplotlib's settings as they were."""
+    settings: Any = sns.axes_style("whitegrid") | sns.plotting_context("paper", font_scale=0.95)
+    settings |= {
+        "grid.color": "0.92",
+        "axes.edgecolor": "0.6",
+        "font.family": "DejaVu Sans",
+        "pdf.fonttype": 42,
+    }
+    # A dollar sign in a user's label is not mathematics.
+    settings |= {"text.parse_math": False, "legend.frameon": False, "axes.titlesize": 9}
+    with matplotlib.rc_context(settings):
+        yield
+
+
+def panels(rows: int = 1, columns: int = 1, height: float = 2.6, **shared: Any) -> tuple[Figure, np.ndarray]:
+    """A figure and its (rows, columns) axes."""
+    width = WIDTH * 0.55 if columns == 1 else max(WIDTH, 2.2 * columns)
+    figure = Figure((width, height * rows + 0.3), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False, **shared)
+
+
+def legend(figure: Figure) -> None:
+    """One legend below all the panels."""
+    entries: dict[str, Any] = {}
+    for ax in figure.axes:
+        handles, labels = ax.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if entries:
+        fits = max(1, int(figure.get_figwidth() / (0.55 + 0.065 * max(map(len, entries)))))
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=min(len(entries), fits))
+
+
+def rendered(figure: Figure, kind: str) -> bytes:
+    # Without a date, the same result gives the same file.
+    figure.savefig(
+        content := BytesIO(), format=kind, dpi=170, metadata={"CreationDate": None} if kind == "pdf" else None
+    )
+    return content.getvalue()
+
+
+def save_figure(figure: Figure, stem: Path) -> list[Path]:
+    """As PNG and as PDF."""
+    paths = [stem.with_name(f"{stem.name}.{kind}") for kind in ("png", "pdf")]
+    for path in paths:
+        write_atomically(path, rendered(figure, path.suffix[1:]))
+    return paths

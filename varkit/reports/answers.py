@@ -1,0 +1,223 @@
+"""The first five questions. Each answer says only what its intervals support."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from varkit.formatting import is_unresolved, number, show
+from varkit.plots import advice, batches, terms
+from varkit.reports.evidence import Evidence
+from varkit.tables import Table
+
+USEFUL_COSINE = 0.5
+SOURCES = {"trajectory": "trajectories", "action": "actions", "state": "states"}
+BASELINES = {
+    "critic": "the agent's critic",
+    "state": "a refitted critic",
+    "ideal-state": "the ideal critic",
+    "optimal-state": "the optimal state baseline",
+    "action": "a learned action baseline",
+    "ideal-action": "the ideal action baseline",
+}
+share = partial(show, as_percent=True)
+span = partial(show, as_percent=True, may_be_zero=True)
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    sentence: str
+    figures: list[Callable[[], Figure]] = field(default_factory=list)
+    table: Table | None = None
+    note: str = ""
+
+
+def own_baseline(evidence: Evidence) -> str:
+    return "critic" if evidence.agent.critic else "state"
+
+
+def _no_branches(question: str, evidence: Evidence) -> Answer:
+    return Answer(
+        question,
+        f"Cannot tell at any budget, because this needs branches from saved states. {evidence.refusal}",
+    )
+
+
+def sources(evidence: Evidence) -> Answer:
+    question = "Where does the noise come from?"
+    if (result := evidence.terms) is None:
+        return _no_branches(question, evidence)
+    baseline = own_baseline(evidence)
+    shares = result["share"].sel(baseline=baseline)
+    own, names = shares.sel(signal="gae"), list(SOURCES.values())
+    top = int(own.sel(stat="estimate").values.argmax())
+    clear = all(own[top].sel(stat="low") > own[i].sel(stat="high") for i in range(3) if i != top)
+    sentence = f"Mainly from {names[top]}" if clear else "The data cannot tell which source is largest"
+    sentence += f": {', '.join(f'{name} {share(x)}' for name, x in zip(names, own, strict=True))}."
+    if open_ := [i for i in range(3) if is_unresolved(own[i])]:
+        advice_ = evidence.budget_for(own[open_[-1]])
+        sentence += f" For {names[open_[-1]]}, {advice_[0].lower()}{advice_[1:]}"
+    elif not clear:
+        sentence += " Four times the budget would halve the intervals."
+    rows = [[name] for name in names]
+    for signal in ("gae", "return"):
+        variances = result["variance"].sel(baseline=baseline, signal=signal)
+        for row, variance, part in zip(rows, variances, shares.sel(signal=signal), strict=True):
+            row += [show(variance), share(part)]
+    return Answer(
+        question,
+        sentence,
+        [partial(terms.terms, result), partial(terms.terms_within, result, "gae", baseline)],
+        Table("", ["source", "variance with GAE", "share", "variance with the return", "share"], rows),
+        f"These are the parts of one step's gradient variance under GAE with {BASELINES[baseline]}. "
+        "Trajectories: what happens after the action. Actions: which action was drawn. States: which state "
+        "was visited.",
+    )
+
+
+def critic(evidence: Evidence) -> Answer:
+    question = "Is the agent's own critic helping?"
+    if evidence.terms is None:
+        removed = evidence.batches["gae_variance_removed"].sel(gae_lambda=1.0)
+        names = {"agent": BASELINES["critic"], "refitted": BASELINES["state"]}
+        fractions = {names[name]: removed.sel(critic=name) for name in removed["critic"].values}
+        further, note = {}, "The variance is that of the batch gradient. The ideal critic needs branches."
+    else:
+        removed = evidence.terms["removed"].sel(signal="return")
+        present = [name for name in ("critic", "state", "ideal-state") if name in removed["baseline"]]
+        fractions = {BASELINES[name]: removed.sel(baseline=name, against="none") for name in present}
+        further = {BASELINES[name]: removed.sel(baseline=name, against=present[0]) for name in present[1:]}
+        note = "The variance is that of one step, with the return as the signal. No baseline adds bias."
+    name, first = next(iter(fractions.items()))
+    if not evidence.agent.critic:
+        sentence = f"The agent has no usable critic. A fitted one removes {share(first)} of the variance."
+    elif is_unresolved(first):
+        sentence = f"Cannot tell: it removes {span(first)} of the variance. {evidence.budget_for(first)}"
+    else:
+        verdict = "Yes" if first.sel(stat="low") > 0 else "No, it does harm"
+        sentence = f"{verdict}: against no baseline, it removes {share(first)} of the variance."
+    if further:
+        gains = [f"{key} would remove {share(x)}" for key, x in further.items()]
+        sentence += f" Of what is left, {' and '.join(gains)}."
+    rows = [[key, share(x), share(further[key]) if key in further else "-"] for key, x in fractions.items()]
+    table = Table("", ["baseline", "removes, against none", f"removes, against {name}"], rows)
+    return Answer(question, sentence, [partial(advice.variance_left, fractions)], table, note)
+
+
+def action_baseline(evidence: Evidence) -> Answer:
+    question = "What is the most that an action-dependent baseline could gain?"
+    if evidence.terms is None:
+        return _no_branches(question, evidence)
+    removed, own = evidence.terms["removed"], own_baseline(evidence)
+    pairs = [("ideal-action", "ideal-state"), ("ideal-action", own), ("action", "state")]
+    ideal, _, learned = (removed.sel(signal="gae", baseline=a, against=b) for a, b in pairs)
+    if is_unresolved(ideal):
+        sentence = f"Its gain over the ideal critic cannot be told from zero: {span(ideal)}. "
+        sentence += evidence.budget_for(ideal)
+    else:
+        sentence = f"A perfect one would remove {share(ideal)} of the variance that the ideal critic leaves."
+    sentence += f" One that varkit learned removes {span(learned)} beyond a refitted critic."
+    rows = [
+        [
+            BASELINES[a],
+            BASELINES[b],
+            *(share(removed.sel(signal=s, baseline=a, against=b)) for s in ("gae", "return")),
+        ]
+        for a, b in pairs
+    ]
+    return Answer(
+        question,
+        sentence,
+        [partial(terms.action_terms, evidence.terms)],
+        Table("", ["baseline", "against", "removes with GAE", "removes with the return"], rows),
+        "The sentence is for GAE. A baseline can remove only the action term, never the trajectory term.",
+    )
+
+
+def best_lambda(evidence: Evidence) -> Answer:
+    grid, own = evidence.grid, evidence.settings["gae_lambda"]
+    best = grid.isel(gae_lambda=int(grid["gae_mse"].sel(stat="estimate").values.argmin()))
+    value, removed, turned = float(best["gae_lambda"]), best["gae_mse_removed"], best["gae_direction_removed"]
+    if value == own:
+        sentence = f"The agent's own λ = {own:g} has the least estimated error: {show(best['gae_mse'])}."
+    elif is_unresolved(removed):
+        sentence = f"Cannot tell: λ = {value:g} removes {span(removed)} of the error at the agent's {own:g}. "
+        sentence += evidence.budget_for(removed)
+    else:
+        sentence = f"λ = {value:g}, which removes {share(removed)} of the error at the agent's {own:g}. "
+        if np.isinf(best["gae_slope"].sel(stat="high")) or not np.isfinite(turned.sel(stat="low")):
+            sentence += (
+                "That may be mere shrinkage: the true gradient is unresolved, and so is the slope along it. "
+            )
+            sentence += evidence.budget_for(evidence.batches["gradient_norm2"])
+        else:
+            verdict = (
+                "cannot be told from"
+                if is_unresolved(turned)
+                else "is better than"
+                if turned[0] > 0
+                else "is worse than"
+            )
+            sentence += (
+                f"Its slope along the true gradient is {show(best['gae_slope'], may_be_zero=True)}, and its "
+            )
+            sentence += f"direction {verdict} the agent's."
+    columns = {"variance": "variance", "bias2": "bias²", "mse": "MSE", "slope": "slope", "cosine": "cosine"}
+    rows = [
+        [f"{x:g}" + " (own)" * bool(x == own), *(show(grid[f"gae_{c}"].sel(gae_lambda=x)) for c in columns)]
+        for x in grid["gae_lambda"].values
+    ]
+    return Answer(
+        "Which GAE λ has the least error at the agent's batch size?",
+        sentence,
+        [partial(batches.gae_lambda, evidence.batches)],
+        Table("", ["λ", *columns.values()], rows),
+        "In a noisy batch, any shorter vector has less squared error. An optimiser that rescales its steps "
+        "gains only where the cosine rises too.",
+    )
+
+
+def batch_size(evidence: Evidence) -> Answer:
+    own, batch = evidence.own, evidence.settings["batch_steps"]
+    curve = evidence.batches["gae_cosine"].isel(critic=0).sel(gae_lambda=own["gae_lambda"])
+    if not is_unresolved(own["gae_cosine"]):
+        sentence = f"The agent's {batch:,} steps give a cosine of {show(own['gae_cosine'])}. {_reach(curve)}"
+    else:
+        needed = own["gae_noise_scale"] * USEFUL_COSINE**2 / (1 - USEFUL_COSINE**2)
+        ceiling = own["gae_own_cosine"].sel(stat="high")
+        size = show(needed) if np.isfinite(needed).all() else f"over {number(float(needed.sel(stat='low')))}"
+        sentence = (
+            f"The cosine with the true gradient is unresolved, but at the agent's {batch:,} steps it is at "
+            f"most {float(ceiling):.2g}. Even with no bias, a cosine of {USEFUL_COSINE} would take {size} "
+            f"steps. {evidence.budget_for(evidence.batches['gradient_norm2'])}"
+        )
+    return Answer(
+        "What batch size gives a useful cosine with the true gradient?",
+        sentence,
+        [partial(batches.cosine_by_batch, evidence.batches)],
+        note=f"Useful means {USEFUL_COSINE} here. The cosine with the estimator's own mean leaves out the "
+        "bias, so it is an upper limit. The noise scale, the batch at which it is 0.71, is "
+        f"{show(own['gae_noise_scale'])} steps.",
+    )
+
+
+def _reach(curve: xr.DataArray) -> str:
+    """The first size in the grid at which the estimate, and each limit, is useful."""
+    likely, surely, possibly = (
+        next(
+            (f"{size:,}" for size in curve["batch"].values[curve.sel(stat=stat).values >= USEFUL_COSINE]),
+            None,
+        )
+        for stat in ("estimate", "low", "high")
+    )
+    if possibly is None:
+        return f"No batch reaches {USEFUL_COSINE}, because of GAE's bias."
+    if likely is None:
+        return f"A cosine of {USEFUL_COSINE} takes {possibly} steps or more; GAE's bias may bar it."
+    return (
+        f"A cosine of {USEFUL_COSINE} takes about {likely} steps [{possibly}, {surely or 'no upper limit'}]."
+    )

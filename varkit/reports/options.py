@@ -1,0 +1,120 @@
+"""The sixth question: the possible changes, ranked by the error that each would remove."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from varkit.formatting import show
+from varkit.plots import advice
+from varkit.reports.answers import Answer, own_baseline, share
+from varkit.reports.evidence import Evidence
+from varkit.tables import Table
+
+UNCHANGED = "unchanged"
+
+
+class Option(NamedTuple):
+    name: str
+    removed: np.ndarray
+    """The fraction of the mean squared error, with its interval."""
+    bias: str
+    caveat: str = ""
+    """Why it cannot be recommended as it stands."""
+
+
+def what_to_change(evidence: Evidence) -> Answer:
+    options = sorted(
+        [*_from_batches(evidence), *_from_terms(evidence)],
+        key=lambda x: -np.nan_to_num(x.removed[0], nan=-np.inf),
+    )
+    sound = [option for option in options if not option.caveat and option.removed[2] > 0]
+    if not sound:
+        sentence = "Cannot tell: no change that can be made is shown to remove error. "
+        sentence += evidence.budget_for(xr.DataArray(options[0].removed))
+    else:
+        sentence = (
+            f"{sound[0].name}: it removes {share(sound[0].removed)} of the error; bias: {sound[0].bias}."
+        )
+        if options[0] is not sound[0]:
+            sentence += f" “{options[0].name}” ranks higher, but {options[0].caveat or 'is unresolved'}."
+    return Answer(
+        "What to change first?",
+        sentence,
+        [
+            partial(
+                advice.ranking, {x.name: x.removed for x in options}, [x.name for x in options if x.caveat]
+            )
+        ],
+        Table(
+            "",
+            ["change", "error removed", "bias", "caveat"],
+            [[x.name, share(x.removed), x.bias, x.caveat] for x in options],
+        ),
+        "The error is the batch gradient's mean squared error, which at the agent's own settings is "
+        f"{show(evidence.own['gae_mse'])}, with {_bias(evidence.own)}. A baseline's row takes the share that "
+        "it removes from one step's variance to hold for the batch as well.",
+    )
+
+
+def _bias(row: xr.Dataset) -> str:
+    return f"bias² {show(row['gae_bias2'])}, slope {show(row['gae_slope'], may_be_zero=True)}"
+
+
+def _changed_signal(name: str, row: xr.Dataset) -> Option:
+    """A change of the signal counts only if the direction is shown to gain as well."""
+    _, _, low, high = row["gae_direction_removed"].values
+    caveat = "" if low > 0 else "it worsens the direction" if high < 0 else "it may only shrink the gradient"
+    return Option(
+        name, row["gae_mse_removed"].values, _bias(row), caveat if row["gae_mse_removed"][0] > 0 else ""
+    )
+
+
+def _from_batches(evidence: Evidence) -> list[Option]:
+    batch, own = evidence.settings["batch_steps"], evidence.settings["gae_lambda"]
+    at_own = evidence.batches.sel(gae_lambda=own)
+    doubled = at_own["gae_mse_removed"].isel(critic=0).sel(batch=2 * batch).values
+    options = [Option(f"Double the batch, to {2 * batch:,} steps", doubled, UNCHANGED)]
+    others = evidence.grid.drop_sel(gae_lambda=own)
+    by_error, by_direction = (
+        others[name].sel(stat=stat).fillna(-np.inf).values
+        for name, stat in [("gae_mse_removed", "estimate"), ("gae_direction_removed", "low")]
+    )
+    for index in {int(by_error.argmax()), *([int(by_direction.argmax())] if by_direction.max() > 0 else [])}:
+        row = others.isel(gae_lambda=index)
+        options.append(_changed_signal(f"Set GAE λ to {float(row['gae_lambda']):g}", row))
+    if evidence.agent.critic:
+        options.append(_changed_signal("Refit GAE's critic", at_own.sel(critic="refitted", batch=batch)))
+    return options
+
+
+def _from_terms(evidence: Evidence) -> list[Option]:
+    if evidence.terms is None:
+        return []
+    removed = evidence.terms["removed"].sel(signal="gae", against=own_baseline(evidence))
+    # Only the variance falls. Its share of the error is twice what doubling the batch removes.
+    doubled = (
+        evidence.batches["gae_mse_removed"]
+        .isel(critic=0)
+        .sel(gae_lambda=evidence.settings["gae_lambda"], batch=2 * evidence.settings["batch_steps"])
+    )
+    bound = "it is a bound, which no learned baseline reaches"
+    choices = {
+        "state": ("Subtract a learned state baseline from GAE", ""),
+        "action": ("Subtract a learned action baseline", ""),
+        "ideal-state": ("Subtract the ideal state baseline", bound),
+        "ideal-action": ("Subtract the ideal action baseline", bound),
+    }
+    return [
+        Option(name, _product(removed.sel(baseline=key).values, 2 * doubled.values), UNCHANGED, caveat)
+        for key, (name, caveat) in choices.items()
+        if key != own_baseline(evidence)
+    ]
+
+
+def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of two estimates. The limits are the extremes of the limits' products, which errs on the wide side."""
+    with np.errstate(invalid="ignore"):
+        corners = np.outer(a[2:], b[2:])
+        return np.array([a[0] * b[0], np.hypot(a[0] * b[1], b[0] * a[1]), corners.min(), corners.max()])

@@ -1,0 +1,158 @@
+"""From a study's settings to its cells, and to the distinct runs behind them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from varkit.config import CompareConfig, DecomposeConfig, TrainConfig, as_json, train_config
+from varkit.errors import UsageError
+from varkit.run_names import digest, label, run_name
+from varkit.validation import checked, named_fields, nearest, read_toml
+
+MAX_CELLS = 50_000
+PROBES = {"decompose": DecomposeConfig, "compare": CompareConfig}
+SECTIONS = ("grid", "cells", *PROBES)
+MAIN = "grid"
+"""The label along the `cell` dimension of the runs that set only the grid's keys."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A measurement of each finished run."""
+
+    kind: str
+    config: Any
+    at: tuple[int, ...]
+    """The iterations to measure. If there are none, the last."""
+
+    def files(self, run: TrainConfig) -> dict[int, str]:
+        """The name in the run's folder of each iteration's result."""
+        stem = f"probes/{self.kind}-{digest(as_json(self.config))}"
+        return {iteration: f"{stem}-{iteration:06}.nc" for iteration in self.at or [run.iterations]}
+
+
+@dataclass(frozen=True)
+class Study:
+    cells: list[tuple[dict[str, Any], TrainConfig]]
+    """Each cell's place along the dimensions, and its run."""
+    probes: tuple[Probe, ...]
+    source: dict[str, Any]
+
+    @cached_property
+    def runs(self) -> dict[str, TrainConfig]:
+        """The distinct runs by folder name, seed by seed, so that a part of a study covers every cell."""
+        distinct = dict.fromkeys(config for _, config in self.cells)
+        return {run_name(config): config for config in sorted(distinct, key=lambda config: config.seed)}
+
+    @property
+    def dims(self) -> dict[str, list[Any]]:
+        return {key: list(dict.fromkeys(place[key] for place, _ in self.cells)) for key in self.cells[0][0]}
+
+
+def read_study(source: str | Path | Mapping[str, Any] | Study) -> Study:
+    """A TOML file, or a mapping like one: training keys, `grid`, `cells`, `decompose` and `compare`."""
+    if isinstance(source, Study):
+        return source
+    values = dict(source) if isinstance(source, Mapping) else read_toml(Path(source))
+    sections: dict[str, Any] = {}
+    for key in list(values):
+        if key.lower() in SECTIONS and key.lower() not in sections:
+            sections[key.lower()] = values.pop(key)
+        elif isinstance(values[key], Mapping) or _is_tables(values[key]):
+            raise UsageError(f"unknown or repeated section {key!r}; {nearest(key, SECTIONS)}")
+    base, grid = _checked(values), _grid(sections.get("grid"))
+    if not _is_tables(extras := sections.get("cells", [])) and extras != []:
+        raise UsageError("cells must be a list of tables, each headed [[cells]]")
+    if not grid and not extras:
+        raise UsageError("the study has no grid: add a [grid] table of lists, such as folds = [1, 2, 4]")
+    probes = tuple(_probe(kind, sections[kind]) for kind in PROBES if kind in sections)
+    study = Study(_cells(base, grid, extras), probes, base | {"grid": grid})
+    _require_size(prod(map(len, study.dims.values())))
+    for probe, config in product(probes, study.runs.values()):
+        _require_measurable(probe, config)
+    return study
+
+
+def _is_tables(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(x, Mapping) for x in value)
+
+
+def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: checked(TrainConfig, key, value) for key, value in named_fields(TrainConfig, values).items()}
+
+
+def _grid(table: Any) -> dict[str, list[Any]]:
+    if table is None:
+        return {}
+    if not isinstance(table, Mapping) or not table:
+        raise UsageError("the grid is empty: give it lists, such as folds = [1, 2, 4]")
+    grid = {}
+    for key, values in named_fields(TrainConfig, table).items():
+        if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
+            raise UsageError(f"the grid's {key} must be a list of one or more values, not {values!r}")
+        _require_size(len(values))
+        grid[key] = list(dict.fromkeys(checked(TrainConfig, key, value) for value in values))
+    return grid
+
+
+def _require_size(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise UsageError(f"the study has {cells:,} cells, above the limit of {MAX_CELLS:,}: split it")
+
+
+def _cells(
+    base: dict[str, Any], grid: dict[str, list[Any]], extras: list[Mapping[str, Any]]
+) -> list[tuple[dict[str, Any], TrainConfig]]:
+    """An extra cell fixes the keys that it gives, and runs over the grid's other keys."""
+    blocks = [(MAIN, grid)] if grid else []
+    for extra in extras:
+        names = [str(value) for key, value in extra.items() if key.lower() == "name"]
+        values = _checked({key: value for key, value in extra.items() if key.lower() != "name"})
+        others = ", ".join(f"{key}={label(value)}" for key, value in values.items() if key not in grid)
+        blocks.append((names[0] if names else others or MAIN, grid | {k: [v] for k, v in values.items()}))
+    _require_size(sum(prod(map(len, lists.values())) for _, lists in blocks))
+    named = any(name != MAIN for name, _ in blocks)
+    cells: dict[tuple[Any, ...], TrainConfig] = {}
+    for name, lists in blocks:
+        for values in (dict(zip(lists, choice, strict=True)) for choice in product(*lists.values())):
+            place = (*(_coordinate(values[key]) for key in grid), *[name] * named)
+            if cells.setdefault(place, config := _canonical(train_config(base | values))) != config:
+                raise UsageError(f"two different cells are named {name!r}")
+    return [(dict(zip([*grid, "cell"], place, strict=False)), config) for place, config in cells.items()]
+
+
+def _coordinate(value: Any) -> Any:
+    return value if isinstance(value, int | float) else label(value)
+
+
+def _canonical(config: TrainConfig) -> TrainConfig:
+    """With one fold there is nothing to average, and a same-batch fit has no folds."""
+    single = {"folds": 1, "average": "gradient"} if config.same_batch or config.folds == 1 else {}
+    return replace(config, threads=1, **single)  # type: ignore[arg-type]
+
+
+def _probe(kind: str, table: Any) -> Probe:
+    if not isinstance(table, Mapping):
+        raise UsageError(f"{kind} must be a table, headed [{kind}]")
+    at: Any = next((value for key, value in table.items() if key.lower() == "at"), [])
+    if not isinstance(at, list | tuple) or not all(isinstance(x, int) and x >= 0 for x in at):
+        raise UsageError(f"at = {at!r} in [{kind}] is not allowed: it should be a list of iterations")
+    values = named_fields(PROBES[kind], {key: value for key, value in table.items() if key.lower() != "at"})
+    return Probe(kind, PROBES[kind](**values | {"threads": 1}), tuple(sorted(set(at))))
+
+
+def _require_measurable(probe: Probe, config: TrainConfig) -> None:
+    if probe.kind in config.probes:
+        raise UsageError(f"{probe.kind} is asked for both in training and in [{probe.kind}]: keep one")
+    for iteration in probe.at:
+        if iteration > config.iterations or (
+            iteration % config.checkpoint_every and iteration != config.iterations
+        ):
+            raise UsageError(
+                f"[{probe.kind}] is at iteration {iteration}, but the runs have a checkpoint every "
+                f"{config.checkpoint_every} iterations up to {config.iterations}"
+            )

@@ -1,0 +1,112 @@
+"""`load`: a result file, a run, or all the runs of a study as one Dataset."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from varkit import store
+from varkit.errors import UsageError
+from varkit.progress import log
+from varkit.studies import manifest
+
+Place = tuple[int, ...]
+
+
+def load(path: str | Path) -> xr.Dataset:
+    """A .nc file, a run's folder or a study's folder.
+
+    A study has its grid's keys as dimensions. `status` is complete, partial, failed, missing, or
+    unplanned where extra cells leave a gap in the grid. What a run has not recorded is NaN.
+    """
+    path = Path(path)
+    if (path / manifest.NAME).is_file():
+        return _load_study(path)
+    if path.is_dir() and not (path / "run.nc").exists():
+        raise UsageError(f"{path} holds no result: there is no run.nc and no {manifest.NAME} in it")
+    return store.read(path / "run.nc" if path.is_dir() else path)
+
+
+def _load_study(folder: Path) -> xr.Dataset:
+    content = manifest.read_manifest(folder)
+    dims: dict[str, list[Any]] = content["dims"]
+    positions = {key: {value: i for i, value in enumerate(values)} for key, values in dims.items()}
+    shape = [len(values) for values in dims.values()]
+    texts = {"run": "", "status": "unplanned", "error": ""}
+    described = {name: np.full(shape, text, object) for name, text in texts.items()}
+    read: dict[str, tuple[xr.Dataset | None, str, str]] = {}
+    runs: dict[Place, xr.Dataset] = {}
+    for cell in content["cells"]:
+        place, name = tuple(positions[key][value] for key, value in cell["place"].items()), cell["run"]
+        if name not in read:
+            read[name] = _read_run(folder, name, cell["probes"])
+        described["run"][place] = name
+        run, described["status"][place], described["error"][place] = read[name]
+        if run is not None:
+            runs[place] = run
+
+    study = _stack(runs, dims)
+    for name, text in {
+        "run": "folder in runs/",
+        "status": "state of the run",
+        "error": "why it failed",
+    }.items():
+        study[name] = (list(dims), described[name], {"long_name": text, "units": "1"})
+    steps = sum(int(run.attrs["simulator_steps"]) for run, _, _ in read.values() if run is not None)
+    return study.assign_attrs(store.attributes("study", content["config"], steps))
+
+
+def _read_run(
+    folder: Path, name: str, probes: Mapping[str, Mapping[str, str]]
+) -> tuple[xr.Dataset | None, str, str]:
+    """The run with the study's probes, its status and its error. One damaged run spares the others."""
+    path, failure = manifest.run_folder(folder, name), manifest.failure_path(folder, name)
+    error = failure.read_text("utf-8") if failure.exists() else ""
+    if not (path / "run.nc").exists():
+        return None, "failed" if error else "missing", error
+    try:
+        run = store.read(path / "run.nc")
+        measured = {
+            kind: {int(i): store.read(path / file) for i, file in files.items() if (path / file).exists()}
+            for kind, files in probes.items()
+        }
+    except store.Damaged as damage:
+        log.warning("%s", damage)
+        return None, "failed", str(damage)
+    run = store.with_probes(run, measured)
+    run.attrs["simulator_steps"] += sum(
+        d.attrs["simulator_steps"] for x in measured.values() for d in x.values()
+    )
+    if run.attrs["complete"] and all(len(measured[kind]) == len(files) for kind, files in probes.items()):
+        return run, "complete", ""
+    return run, "failed" if error else "partial", error
+
+
+def _stack(runs: Mapping[Place, xr.Dataset], dims: Mapping[str, list[Any]]) -> xr.Dataset:
+    """Each run at its place, padded with NaN. A probe's dimension that a grid key shadows gets `probe_`."""
+    labels: dict[Any, dict[Any, int]] = {}
+    for run in runs.values():
+        for dim, index in run.indexes.items():
+            labels.setdefault(dim, {}).update(dict.fromkeys(index.tolist(), 0))
+    for dim, found in labels.items():
+        ordered = list(found) if any(isinstance(x, str) for x in found) else sorted(found)
+        labels[dim] = {value: i for i, value in enumerate(ordered)}
+
+    def renamed(name: Any) -> str:
+        return f"probe_{name}" if name in dims else str(name)
+
+    shape, variables = [len(values) for values in dims.values()], {}
+    for place, run in runs.items():
+        rows = {dim: [labels[dim][x] for x in index.tolist()] for dim, index in run.indexes.items()}
+        for name, variable in run.variables.items():
+            if name in rows:
+                continue
+            if renamed(name) not in variables:
+                blank = np.full(shape + [len(labels[dim]) for dim in variable.dims], np.nan)
+                variables[renamed(name)] = ([*dims, *map(renamed, variable.dims)], blank, variable.attrs)
+            variables[renamed(name)][1][place][np.ix_(*(rows[dim] for dim in variable.dims))] = (
+                variable.values
+            )
+    return xr.Dataset(variables, dict(dims) | {renamed(dim): list(found) for dim, found in labels.items()})

@@ -1,0 +1,104 @@
+"""`sweep`: run whatever a study's folder does not hold yet."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xarray as xr
+
+from varkit import cluster, probes, store
+from varkit.checkpoint import checkpoint_path, read_checkpoint
+from varkit.config import TrainConfig, as_json
+from varkit.errors import RunError, UsageError
+from varkit.experiment import is_finished, train
+from varkit.progress import Progress, log, silent
+from varkit.run_folder import claim
+from varkit.seeding import draw_seeds, stream
+from varkit.simulators import make_simulator
+from varkit.studies.manifest import failure_path, run_folder, write_manifest
+from varkit.studies.plan import Probe, Study, read_study
+from varkit.studies.results import load
+from varkit.threads import available_cores
+
+
+class Job(NamedTuple):
+    folder: Path
+    config: TrainConfig
+    probes: tuple[Probe, ...]
+
+    def missing(self) -> list[tuple[Probe, int, Path]]:
+        """The probes that have no result yet."""
+        wanted = [(p, i, self.folder / name) for p in self.probes for i, name in p.files(self.config).items()]
+        return [entry for entry in wanted if not entry[2].exists()]
+
+    def is_done(self) -> bool:
+        return is_finished(self.folder, self.config) and not self.missing()
+
+
+def sweep(
+    study: str | Path | Mapping[str, Any] | Study,
+    out: str | Path,
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    shard: tuple[int, int] | None = None,
+    progress: Progress = silent,
+) -> xr.Dataset:
+    """Run a study in the folder `out`, and return `load(out)`. The same call resumes it.
+
+    A run that fails does not stop the others: its `status` is "failed", and `error` says why.
+
+    Args:
+        study: A TOML file, or a mapping with the same content.
+        workers: The number of local workers. Default: one for each core.
+        scheduler: The address of a running Dask scheduler, whose workers must see `out` at the same path.
+        shard: (I, N) runs the Ith of N parts of the study, counted from 0.
+    """
+    study, folder = read_study(study), Path(out).absolute()
+    jobs = jobs_of(study, folder, shard)
+    cluster.require_choice(workers, scheduler)
+    if scheduler is None:
+        for env, horizon in dict.fromkeys((job.config.env, job.config.horizon) for job in jobs.values()):
+            with closing(make_simulator(env, horizon=horizon)):
+                pass
+    write_manifest(folder, study)
+    if names := [name for name, job in jobs.items() if not job.is_done()]:
+        count = None if scheduler else min(workers or available_cores(), len(names))
+        with cluster.workers(count, scheduler) as pool:
+            progress("runs", 0, len(names))
+            for done, (index, outcome) in enumerate(pool.outcomes(_run, [jobs[n] for n in names]), start=1):
+                _record(folder, names[index], outcome)
+                progress("runs", done, len(names))
+    return load(folder)
+
+
+def jobs_of(study: Study, folder: Path, shard: tuple[int, int] | None = None) -> dict[str, Job]:
+    index, count = shard or (0, 1)
+    if not 0 <= index < count:
+        raise UsageError(f"shard {index}/{count} is not allowed: I/N counts I from 0 to N - 1")
+    runs = list(study.runs.items())[index::count]
+    return {name: Job(run_folder(folder, name), config, study.probes) for name, config in runs}
+
+
+def _run(job: Job) -> None:
+    train(job.config, out=job.folder)
+    with claim(job.folder, as_json(job.config)):
+        for probe, iteration, path in job.missing():
+            checkpoint = read_checkpoint(checkpoint_path(job.folder, iteration))
+            agent = checkpoint.agent(f"{job.folder.name}, iteration {iteration}", job.config.env)
+            # Each run and iteration has its own seed, so that their errors are independent.
+            seed = draw_seeds(stream(probe.config.seed, probe.kind, job.folder.name, iteration), 1)[0]
+            measure = getattr(probes, probe.kind)
+            store.save(measure(replace(agent, critic=None), replace(probe.config, seed=seed)), path)
+
+
+def _record(folder: Path, name: str, outcome: Exception | None) -> None:
+    path = failure_path(folder, name)
+    if outcome is None:
+        path.unlink(missing_ok=True)
+        return
+    reason = str(outcome) if isinstance(outcome, RunError | UsageError) else repr(outcome)
+    log.warning("%s failed: %s", name, reason)
+    store.write_atomically(path, reason.encode())
