@@ -62,6 +62,13 @@ def load_agent(
     return _join(model, scaling, setting, name)
 
 
+def is_series(source: object) -> bool:
+    """Whether a path means many agents. A varkit run or an RL Zoo run means its last one."""
+    if not isinstance(source, str | Path) or not (folder := Path(source)).is_dir():
+        return False
+    return not (folder / "config.json").is_file() and not find_zoo(folder) and bool(find_checkpoints(folder))
+
+
 def _locate(path: Path) -> Path:
     """The one file that a path means. Like SB3, it takes a zip's name without the suffix."""
     if path.is_file():

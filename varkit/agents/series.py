@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-from varkit.agents.zoo import find_zoo
 from varkit.checkpoint import list_checkpoints
 from varkit.errors import UsageError
 
@@ -17,13 +16,6 @@ def run_checkpoints(folder: Path) -> list[Path]:
         if (run / "config.json").is_file() and (run / "checkpoints").is_dir():
             return list_checkpoints(run)
     return []
-
-
-def is_series(source: object) -> bool:
-    """Whether a path means many agents. A varkit run or an RL Zoo run means its last one."""
-    if not isinstance(source, str | Path) or not (folder := Path(source)).is_dir():
-        return False
-    return not (folder / "config.json").is_file() and not find_zoo(folder) and bool(find_checkpoints(folder))
 
 
 def find_checkpoints(folder: str | Path) -> list[Path]:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -53,7 +52,7 @@ def draw_intervals(
         places = np.arange(len(x))
         ax.set_xticks(places, x)
         if max(map(len, x)) * len(x) > 24 and not joined:
-            setp(ax.get_xticklabels(), rotation=30, ha="right", rotation_mode="anchor")
+            ax.tick_params("x", labelrotation=30, labelrotation_mode="xtick")
         ax.set_xlim(-0.5, len(x) - 0.5)
         ax.grid(False, axis="x")
     limits = _limits(np.concatenate(list(stats.values())), log)
