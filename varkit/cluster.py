@@ -1,5 +1,6 @@
 """Dask workers. Nothing else in varkit knows Dask."""
 
+import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from itertools import islice
 from types import ModuleType
 from typing import Any
 
+import dask
 import distributed
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -19,6 +21,8 @@ from varkit.threads import available_cores
 LOOPBACK = "127.0.0.1"
 MAX_WORKERS = 1024
 CONNECT_SECONDS = 10
+WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": 1, "MKL_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1}
+"""Dask's own, less MALLOC_TRIM_THRESHOLD_, under which a worker spends half its time in page faults."""
 
 
 @dataclass(frozen=True)
@@ -112,19 +116,25 @@ def workers(count: int | None = None, scheduler: str | None = None) -> Iterator[
 def _local_cluster(count: int) -> Iterator[distributed.LocalCluster]:
     # A new worker would run the user's script again from the top. Without a main module it has none to run.
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    environment = dict(os.environ)
     try:
-        # Dask's HTTP servers listen on every interface unless each is given an address.
-        with distributed.LocalCluster(
-            n_workers=count,
-            threads_per_worker=1,
-            host=LOOPBACK,
-            dashboard_address=f"{LOOPBACK}:0",
-            worker_dashboard_address=f"{LOOPBACK}:0",
-            scheduler_kwargs={"dashboard": False},
-            dashboard=False,
-            memory_limit=None,
-            silence_logs=50,
-        ) as cluster:
+        with (
+            dask.config.set({"distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT}),
+            # Dask's HTTP servers listen on every interface unless each is given an address.
+            distributed.LocalCluster(
+                n_workers=count,
+                threads_per_worker=1,
+                host=LOOPBACK,
+                dashboard_address=f"{LOOPBACK}:0",
+                worker_dashboard_address=f"{LOOPBACK}:0",
+                scheduler_kwargs={"dashboard": False},
+                memory_limit=None,
+                silence_logs=50,
+            ) as cluster,
+        ):
             yield cluster
     finally:
         sys.modules["__main__"] = main
+        # Dask sets its workers' variables in this process too.
+        os.environ.clear()
+        os.environ.update(environment)

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,11 @@ def require_format(found: object, path: Path) -> None:
 
 def save(dataset: xr.Dataset, path: str | Path) -> None:
     """Write a result, replacing any file at `path`."""
-    # A loaded file's encoding would cut longer strings to its own width.
-    write_atomically(Path(path), dataset.drop_encoding().to_netcdf(engine="h5netcdf"))
+    # Inside a Dask worker, `to_netcdf` would ask the scheduler for a lock on this private buffer.
+    with xr.backends.H5NetCDFStore.open(content := BytesIO(), "w", lock=False) as backend:
+        # A loaded file's encoding would cut longer strings to its own width.
+        dataset.drop_encoding().dump_to_store(backend)
+    write_atomically(Path(path), content.getbuffer())
 
 
 def read(path: str | Path) -> xr.Dataset:

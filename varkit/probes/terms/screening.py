@@ -10,22 +10,37 @@ import numpy as np
 from varkit.estimators import Batch
 from varkit.probes.terms.models import Models
 from varkit.returns import discounted_sums, td_errors
+from varkit.threads import chunks
 
 UNIFORM, SURPRISE, RESIDUAL = 0.4, 0.45, 0.15
 """Shares of the draws. The uniform one keeps every weight below 2.5, so that a poor screen costs little."""
+FRESH_ACTIONS = 2
+CHUNK = 16_384
 
 
-def screen(batch: Batch, models: Models, norms: np.ndarray) -> np.ndarray:
+def screen(batch: Batch, models: Models, norms: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """How often to draw each step, with mean 1. `norms` is each step's squared score norm.
 
-    Surprise is the squared TD errors just ahead, which mark a stumble or a fall. The residual is the
-    step's own share of the total variance.
+    Surprise is the squared TD errors just ahead, which mark a stumble or a fall, times the usual size of
+    a score there. The residual is the step's own share of the total variance.
     """
     data = batch.trajectories
     values = models.value(data.observations, data.times)
     surprise = discounted_sums(td_errors(data, values, batch.gamma) ** 2, data.steps_left, batch.gamma**5)
+    surprise *= norms + _fresh_norms(batch, rng)
     residual = norms * (batch.returns - values) ** 2
     return UNIFORM + SURPRISE * _mean_one(surprise) + RESIDUAL * _mean_one(residual)
+
+
+def _fresh_norms(batch: Batch, rng: np.random.Generator) -> np.ndarray:
+    """The summed squared score norms of a few more actions at each step."""
+    family, norms = batch.policy.family, np.zeros(len(batch.trajectories))
+    for rows in chunks(len(norms), CHUNK):
+        jacobian = batch.policy.linearize(batch.trajectories.observations[rows])
+        for noise in family.noise(rng, FRESH_ACTIONS, len(jacobian.outputs)):
+            actions = family.sample(jacobian.outputs, noise)
+            norms[rows] += jacobian.norms(family.score(jacobian.outputs, actions)).sum(axis=0)
+    return norms
 
 
 def _mean_one(x: np.ndarray) -> np.ndarray:

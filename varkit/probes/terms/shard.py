@@ -148,7 +148,7 @@ class Design:
         self, batch: Batch, norms: np.ndarray, steps: float, tally: "_Tally", rng: np.random.Generator
     ) -> None:
         slots = actions_per_state(batch.policy.family) * self.streams
-        rates = screen(batch, self.models, norms)
+        rates = screen(batch, self.models, norms, rng)
         rates *= steps / (slots * rates @ rollout_costs(self.subject, batch))
         rows = draw_rows(rates, rng)
         tally.add("states", rows, np.ones((len(SIGNALS), 1, len(rows))))
