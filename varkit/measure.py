@@ -58,8 +58,7 @@ def decompose(
     measure = partial(
         probes.decompose,
         config=(config := _configured(config or DecomposeConfig(), options)),
-        state_baseline=state_baseline,
-        action_baseline=action_baseline,
+        fit=partial(probes.fit_models, state_baseline=state_baseline, action_baseline=action_baseline),
         extend=extend,
         mapper=mapper,
     )

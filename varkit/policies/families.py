@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from gymnasium import spaces
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Categorical:
         return np.argmax(outputs + noise, axis=-1)
 
     def probabilities(self, outputs: np.ndarray) -> np.ndarray:
-        return softmax(outputs.astype(np.float64), axis=-1)
+        weights = np.exp(outputs - outputs.max(axis=-1, keepdims=True).astype(np.float64))
+        return weights / weights.sum(axis=-1, keepdims=True)
 
     def log_prob(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
         log_probs = log_softmax(outputs.astype(np.float64), axis=-1)

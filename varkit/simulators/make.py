@@ -9,10 +9,11 @@ from numbers import Integral
 from typing import Any, TypeAlias
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
 from varkit.errors import UsageError
+from varkit.registry import PROBLEMS
 from varkit.simulators import rllab, stock
 from varkit.simulators.batched import BatchedSimulator
 from varkit.simulators.general import GeneralSimulator
@@ -111,6 +112,9 @@ def _from_spec(spec: EnvSpec, horizon: int | None, threads: int) -> Simulator:
     task = BATCHED_TASKS.get(spec.id)
     if task and spec.entry_point == task.entry_point and not spec.kwargs and not spec.additional_wrappers:
         return BatchedSimulator(spec.id, task, _within(spec.id, None, limit), threads)
+    if spec.entry_point in PROBLEMS and not spec.additional_wrappers and not spec.max_episode_steps:
+        problem: Any = load_env_creator(PROBLEMS[str(spec.entry_point)])(**spec.kwargs)
+        return problem.make_simulator()
     # The simulator counts steps itself. TimeLimit stays only where a registered wrapper may look for it.
     wrapped_limit = limit if spec.additional_wrappers else None
     bare = replace(spec, max_episode_steps=wrapped_limit, order_enforce=False, disable_env_checker=True)

@@ -1,5 +1,6 @@
 """The learned functions of a decomposition, fitted once and then frozen."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,13 +36,16 @@ class Models:
         return np.array([batch.returns, advantages])
 
 
+Fit = Callable[[Subject, Batch, DecomposeConfig, np.random.Generator], Models]
+
+
 def fit_models(
     subject: Subject,
     batch: Batch,
     config: DecomposeConfig,
-    state_baseline: Baseline | None,
-    action_baseline: ActionBaseline | None,
     rng: np.random.Generator,
+    state_baseline: Baseline | None = None,
+    action_baseline: ActionBaseline | None = None,
 ) -> Models:
     agent, steps, aware = subject.agent, batch.steps, config.baseline == "horizon"
     value = NeuralBaseline(thorough_regressor(batch), aware).fit(steps, rng)

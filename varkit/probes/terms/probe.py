@@ -10,14 +10,13 @@ import xarray as xr
 
 from varkit import store
 from varkit.agent import Agent
-from varkit.baselines import ActionBaseline, Baseline
 from varkit.config import MIN_UNITS, DecomposeConfig, as_json
 from varkit.errors import BudgetTooSmall
 from varkit.estimators import Batch
 from varkit.probes.fitting import PILOT_EPISODES, with_more_episodes
 from varkit.probes.subject import Subject
 from varkit.probes.terms.extension import fingerprint_of, first_budget, require_extensible
-from varkit.probes.terms.models import fit_models
+from varkit.probes.terms.models import Fit, fit_models
 from varkit.probes.terms.schedule import FIRST_WAVE, LATER_WAVES, Costs
 from varkit.probes.terms.shard import Design, Shard, pair_sums
 from varkit.probes.terms.summary import summarize
@@ -31,8 +30,7 @@ def decompose(
     agent: Agent,
     config: DecomposeConfig,
     *,
-    state_baseline: Baseline | None = None,
-    action_baseline: ActionBaseline | None = None,
+    fit: Fit = fit_models,
     extend: xr.Dataset | None = None,
     progress: Progress = silent,
     mapper: Mapper = map,
@@ -50,9 +48,7 @@ def decompose(
         )
         progress("decompose", spent, config.budget)
 
-        models = fit_models(
-            subject, batch, config, state_baseline, action_baseline, stream(config.seed, "fit")
-        )
+        models = fit(subject, batch, config, stream(config.seed, "fit"))
         settings = as_json(config) | subject.description()
         fingerprint = fingerprint_of(batch, models)
         design = Design(

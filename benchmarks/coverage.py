@@ -1,0 +1,124 @@
+"""How often each 95% interval holds the true value, on the exact problems at the default settings."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+import varkit
+from benchmarks.exact import GAE_LAMBDA, Case
+from benchmarks.tools import Arrays, repeats
+from varkit.problems import cliff, lqg, tabular
+from varkit.tables import Table
+
+REPEATS = 400
+CASES = {make.__name__: Case(make()) for make in (tabular, lqg, cliff)}
+SHOWN_BATCHES = [100, 1000, 100_000]
+"""The grid's other sizes only multiply the same variance by other constants."""
+
+
+def _arrays(result: xr.Dataset) -> Arrays:
+    return {name: x.values for name, x in result.data_vars.items() if "stat" in x.dims}
+
+
+def _decompose(case: Case, seed: int) -> Arrays:
+    result = case.decompose(seed=seed)
+    return _arrays(result) | {"time": result["time"].values}
+
+
+def _compare(case: Case, seed: int) -> Arrays:
+    result = varkit.compare(case.agent, seed=seed, threads=1)
+    # The refitted critic differs in each repeat, so only the agent's has one true value.
+    return _arrays(result.sel(critic="agent", batch=SHOWN_BATCHES)) | {"lambdas": result["gae_lambda"].values}
+
+
+def _columns(variance: np.ndarray, bias2: np.ndarray, slope: np.ndarray, g2: float) -> Arrays:
+    off_axis = bias2 - (slope - 1) ** 2 * g2
+    cosine = slope * np.sqrt(g2 / (slope**2 * g2 + off_axis + variance))
+    columns = {"variance": variance, "bias2": bias2, "mse": variance + bias2, "slope": slope}
+    return columns | {"off_axis_bias2": off_axis, "rescaled_variance": variance / slope**2, "cosine": cosine}
+
+
+def compare_truth(case: Case, runs: Arrays) -> Arrays:
+    """Exact where theory gives it. The rest is the mean of an unbiased estimate over all the repeats."""
+    p, mean = case.problem, {name: x[..., 0].mean(axis=0) for name, x in runs.items() if x.ndim > 1}
+    g = p.episode_length * p.gradient()
+    g2, steps = g @ g, varkit.CompareConfig().episodes * p.episode_length
+    along = ((runs["slope"][..., 0] - 1) * runs["gradient_norm2"][:, None, 0]).mean(axis=0)
+    same_batch = np.arange(len(along)) == 1
+    rows = _columns(mean["variance"], mean["bias2"] * same_batch, 1 + along / g2 * same_batch, g2)
+
+    lambdas = runs["lambdas"][0]
+    means = p.episode_length * np.array([p.gradient(critic=case.agent.critic, gae_lambda=x) for x in lambdas])
+    sizes = runs["episode_length"][:, 0] / p.episode_length
+    per_step = (runs["gae_variance"][:, :, 0, 0] / sizes[:, None]).mean(axis=0) * SHOWN_BATCHES[0]
+    variance, mean2 = per_step[:, None] / SHOWN_BATCHES, (means**2).sum(axis=1)
+    grid = _columns(variance, ((means - g) ** 2).sum(axis=1)[:, None], (means @ g / g2)[:, None], g2)
+    own, sine2 = lambdas.tolist().index(GAE_LAMBDA), 1 - grid["cosine"] * np.abs(grid["cosine"])
+    differences = ("variance", "bias2", "mse", "rescaled_variance", "cosine")
+    return (
+        rows
+        | {f"{name}_difference": rows[name][:, None] - rows[name] for name in differences}
+        | {f"gae_{name}": values for name, values in grid.items()}
+        | {name: mean[name] for name in ("baseline_error", "fold_cosine", "kl_fraction")}
+        | {
+            "variance_ratio": rows["variance"][:, None] / rows["variance"],
+            "noise_scale": steps * rows["variance"] / (rows["slope"] ** 2 * g2 + rows["off_axis_bias2"]),
+            "gradient_norm2": np.array(g2),
+            "episode_return": np.array(p.episode_return),
+            "episode_length": np.array(p.episode_length),
+            "gae_noise_scale": per_step / mean2,
+            "gae_own_cosine": np.sqrt(mean2[:, None] / (mean2[:, None] + variance)),
+            "gae_variance_removed": 1 - per_step / steps / rows["variance"][0],
+            "gae_mse_removed": 1 - grid["mse"] / grid["mse"][own],
+            "gae_direction_removed": 1 - sine2 / sine2[own],
+        }
+    )
+
+
+def coverage(stats: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """For each cell, the fraction of its intervals that hold the truth. Cells fixed by definition are NaN."""
+    low, high = stats[..., 2], stats[..., 3]
+    given = high - low > 1e-9 * np.abs(truth) + 1e-12
+    with np.errstate(invalid="ignore"):
+        held = (given & (low <= truth) & (truth <= high)).sum(axis=0) / given.sum(axis=0)
+    return np.where(given.mean(axis=0) > 0.5, held, np.nan)
+
+
+def _decompose_coverage(case: Case, runs: Arrays) -> Arrays:
+    # A quantile can move a span's edge in a few repeats; their spans have other true values.
+    edges, counts = np.unique(runs["time"], axis=0, return_counts=True)
+    like = xr.Dataset(coords={"time": edges[counts.argmax()], "scale": list(varkit.DecomposeConfig().scales)})
+    runs["variance_by_time"] = runs["variance_by_time"][(runs["time"] == like["time"].values).all(axis=1)]
+    held = {name: coverage(runs[name], truth) for name, truth in case.truth(like).items()}
+    terms = {
+        f"variance: {term} term": held["variance"][..., i]
+        for i, term in enumerate(("trajectory", "action", "state"))
+    }
+    return terms | {name: x for name, x in held.items() if name != "variance"}
+
+
+def _compare_coverage(case: Case, runs: Arrays) -> Arrays:
+    return {name: coverage(runs[name], truth) for name, truth in compare_truth(case, runs).items()}
+
+
+def _text(held: np.ndarray) -> str:
+    return "-" if np.isnan(held).all() else f"{100 * np.nanmean(held):.0f} ({100 * np.nanmin(held):.0f})"
+
+
+def run(options: Namespace) -> Iterator[Table]:
+    for probe, judge in (_compare, _compare_coverage), (_decompose, _decompose_coverage):
+        kind = probe.__name__.strip("_")
+        held = [
+            judge(
+                case, repeats(partial(probe, case), range(REPEATS), options.keep, f"coverage/{kind}/{name}")
+            )
+            for name, case in CASES.items()
+        ]
+        yield Table(
+            f"{kind}: percent of {REPEATS} intervals that hold the truth, mean over cells (worst cell)",
+            ["Variable", *CASES],
+            [[name, *(_text(each[name]) for each in held)] for name in held[0]],
+        )

@@ -1,0 +1,78 @@
+"""One long decomposition of a trained HalfCheetah policy, and the intervals of short ones against it."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import varkit
+from benchmarks.tools import Arrays, repeats
+from varkit import probes
+from varkit.formatting import show
+from varkit.probes.terms.models import Models
+from varkit.tables import Table
+
+LONG_BUDGET, SHORT_BUDGET, RUNS = 26_000_000, 400_000, 40
+CELLS = {
+    "trajectory": ("state", "trajectory"),
+    "action, no baseline": ("none", "action"),
+    "action, learned state baseline": ("state", "action"),
+    "action, learned action baseline": ("action", "action"),
+    "action, ideal state baseline": ("ideal-state", "action"),
+    "state": ("state", "state"),
+}
+
+
+def _cells(result: xr.Dataset) -> np.ndarray:
+    """(cells, signals, stats)."""
+    return np.array([result["variance"].sel(baseline=b, term=term) for b, term in CELLS.values()])
+
+
+def _short(agent: varkit.Agent, models: Models, seed: int) -> Arrays:
+    """With the long run's baselines, since other baselines would have other action terms."""
+    config = varkit.DecomposeConfig(budget=SHORT_BUDGET, seed=seed, threads=1)
+    return {"cells": _cells(probes.decompose(agent, config, fit=lambda *_: models))}
+
+
+def run(options: Namespace) -> Iterator[Table]:
+    with TemporaryDirectory() as scratch:
+        folder = (options.keep and options.keep / "long_run/agent") or scratch
+        varkit.train(env="HalfCheetah-v5", out=folder)
+        agent, fitted = varkit.load_agent(folder), []
+
+    def fit(*arguments: Any) -> Models:
+        fitted.append(probes.fit_models(*arguments))
+        return fitted[0]
+
+    started = perf_counter()
+    with varkit.workers() as mapper:
+        result = probes.decompose(agent, varkit.DecomposeConfig(budget=LONG_BUDGET), fit=fit, mapper=mapper)
+    long, elapsed = _cells(result), perf_counter() - started
+    if options.keep:
+        varkit.save(result, options.keep / "long_run/long.nc")
+    yield Table(
+        f"One run of {result.attrs['simulator_steps']:,} steps in {elapsed:.0f} s; the policy's return is "
+        f"{show(result['episode_return'])}",
+        ["Term", "With the return", "Standard errors", "With GAE", "Standard errors"],
+        [
+            [name, *(text for x in cell for text in (show(x), f"{x[0] / x[1]:.1f}"))]
+            for name, cell in zip(CELLS, long, strict=True)
+        ],
+    )
+    short = repeats(partial(_short, agent, fitted[0]), range(1, RUNS + 1), options.keep, "long_run/short")[
+        "cells"
+    ]
+    held = ((short[..., 2] <= long[..., 0]) & (long[..., 0] <= short[..., 3])).sum(axis=0)
+    yield Table(
+        f"Intervals of {RUNS} runs of {SHORT_BUDGET:,} steps that hold the long run's estimate",
+        ["Term", "With the return", "With GAE"],
+        [
+            [name, *(f"{n} ({n / RUNS:.0%})" for n in counts)]
+            for name, counts in zip(CELLS, held, strict=True)
+        ],
+    )

@@ -1,0 +1,181 @@
+"""Each speed target, timed side by side with what it is measured against."""
+
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import gymnasium
+import numpy as np
+import torch
+from sb3_contrib import TRPO
+from stable_baselines3.common.env_util import make_vec_env
+
+import varkit
+from benchmarks.bare import Recorder
+from benchmarks.tools import HEADER, row, seconds, side_by_side
+from varkit.config import train_config
+from varkit.estimators import build_estimator
+from varkit.policies import MLPPolicy
+from varkit.policies.module import ModulePolicy
+from varkit.probes import fit_models
+from varkit.probes.subject import Subject
+from varkit.probes.terms import branching
+from varkit.rollout import collect, revisit
+from varkit.seeding import stream
+from varkit.simulators import make_simulator
+from varkit.simulators.physics import quiet_loading
+from varkit.tables import Table
+from varkit.threads import available_cores, serial_blas
+from varkit.training import Iterate, first_iterate, iterates
+
+TASKS = ("HalfCheetah-v5", "Hopper-v5")
+THREADS = available_cores()
+BATCH, ENVIRONMENTS = 50_000, 50
+Rows = Iterator[list[str]]
+
+
+def _first_iterate(config: varkit.TrainConfig) -> Iterate:
+    return first_iterate(config, make_simulator(config.env), build_estimator(config))
+
+
+def _paper_policy(env: str) -> MLPPolicy:
+    return _first_iterate(train_config({"preset": "paper", "env": env})).policy
+
+
+def _against_bare(text: str, env: str, work: Callable[[varkit.Simulator], object]) -> list[str]:
+    recorder, simulator = Recorder(env, THREADS), make_simulator(env, threads=THREADS)
+    work(recorder)
+    ours, bare = side_by_side(partial(work, simulator), recorder.replay)
+    measured = f"{bare / ours:.0%} ({recorder.steps / ours:,.0f} steps/s)"
+    return row(f"{text}, {env}", "Bare mujoco.batch", measured, "85%", bare / ours >= 0.85)
+
+
+def physics(env: str) -> Rows:
+    policy, rng = _paper_policy(env), stream(0, "speed")
+    subject = Subject.open(varkit.Agent(policy, "first policy", env), varkit.DecomposeConfig())
+    episodes = int(BATCH / subject.sample(10, rng).trajectories.lengths.mean())
+    yield _against_bare("Sampling", env, lambda simulator: collect(simulator, policy, episodes, stream(0)))
+
+    batch = subject.sample(episodes // 5, rng)
+    data, models = batch.trajectories, fit_models(subject, batch, varkit.DecomposeConfig(), rng)
+    rows = np.sort(rng.integers(len(data), size=64))
+    snapshots = revisit(subject.simulator, data, rows)
+    actions = policy.family.sample(
+        policy.outputs(data.observations[rows])[:, None], policy.family.noise(rng, 64, 4)
+    )
+    depths = branching.draw_depths(64, branching.cut_steps(subject.gamma, subject.horizon), rng)
+
+    def branch(simulator: varkit.Simulator) -> None:
+        subject._simulator = simulator
+        branching.branch(subject, models, snapshots, data.times[rows], actions, 4, depths, stream(0))
+
+    yield _against_bare("Branching", env, branch)
+
+
+def _iteration(config: varkit.TrainConfig) -> Callable[[], Iterate]:
+    simulator, first = make_simulator(config.env, threads=THREADS), _first_iterate(config)
+    return lambda: next(iterates(config, simulator, first, THREADS))
+
+
+def trpo(env: str) -> Rows:
+    """Both take 10 conjugate-gradient steps, and 10 Adam steps of 5,000 samples on the baseline."""
+    settings = {"env": env, "folds": 1, "batch_steps": BATCH, "baseline_minibatch": BATCH // 10}
+    ours = _iteration(train_config({"preset": "paper"} | settings))
+    with quiet_loading():
+        peer = TRPO(
+            "MlpPolicy",
+            make_vec_env(env, ENVIRONMENTS, seed=0),
+            n_steps=BATCH // ENVIRONMENTS,
+            batch_size=BATCH // 10,
+            n_critic_updates=1,
+            cg_max_steps=10,
+            target_kl=0.08,
+            gae_lambda=1.0,
+            policy_kwargs={"net_arch": {"pi": [100, 50, 25], "vf": [32, 32]}},
+            seed=0,
+        )
+    with serial_blas():
+        steps = ours().record["sampled_steps"]
+    rates = []
+    for _ in range(2):
+        with serial_blas():
+            own = steps / seconds(ours)
+        rates.append((own, BATCH / seconds(lambda: peer.learn(BATCH))))
+    own, theirs = np.max(rates, axis=0)
+    measured = f"{own / theirs:.1f} times ({own:,.0f} against {theirs:,.0f} steps/s)"
+    yield row(f"TRPO iteration, {env}", "sb3-contrib TRPO", measured, "5 times", own >= 5 * theirs)
+
+
+def general(env: str, episodes: int) -> Rows:
+    policy, make = _paper_policy(env), partial(gymnasium.make, env)
+    simulator, rng = make_simulator(make), stream(0, "speed")
+    with quiet_loading():
+        vector = gymnasium.vector.SyncVectorEnv([make] * 16)
+    steps = len(collect(simulator, policy, episodes, stream(0))) // 16 * 16
+
+    def theirs() -> None:
+        observations, _ = vector.reset(seed=0)
+        for _ in range(steps // 16):
+            actions = policy.family.sample(policy.outputs(observations), policy.family.noise(rng, 16))
+            observations = vector.step(np.clip(actions, -1, 1))[0]
+
+    ours, other = side_by_side(lambda: collect(simulator, policy, episodes, stream(0)), theirs)
+    yield row(
+        f"General path, {env}", "SyncVectorEnv", f"{other / ours:.2f} times", "No slower", other >= ours
+    )
+
+
+class _Twin(torch.nn.Module):
+    """A torch module with the paper's shape."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        linear, tanh = torch.nn.Linear, torch.nn.Tanh
+        self.mean = torch.nn.Sequential(
+            linear(17, 100), tanh(), linear(100, 50), tanh(), linear(50, 25), linear(25, 6)
+        )
+        self.log_std = torch.nn.Parameter(torch.zeros(6))
+
+    def forward(self, x: torch.Tensor) -> torch.distributions.Normal:
+        return torch.distributions.Normal(self.mean(x), self.log_std.exp())
+
+
+def scores() -> Rows:
+    rng = stream(0, "speed")
+    x, cotangent = rng.standard_normal((20_000, 17), np.float32), rng.standard_normal((20_000, 12))
+    policies = (_paper_policy("HalfCheetah-v5"), ModulePolicy.wrap(_Twin(), x[:4]))
+    for text, work in (
+        ("Score norms", lambda policy: policy.linearize(x, THREADS).norms(cotangent)),
+        ("Gram matrices", lambda policy: policy.linearize(x[:2000], THREADS).metrics()),
+    ):
+        with serial_blas():
+            (ours,) = side_by_side(partial(work, policies[0]))
+        (general,) = side_by_side(partial(work, policies[1]))
+        yield row(text, "torch.func.vmap", f"{general / ours:.0f} times", "8 times", general >= 8 * ours)
+
+
+def folds() -> Rows:
+    one, eight = side_by_side(
+        *(_iteration(varkit.TrainConfig(env=TASKS[0], folds=k)) for k in (1, 8)), rounds=9
+    )
+    yield row(
+        "Iteration with K=8", "K=1", f"{eight / one:.2f} times the time", "At most 1.3", eight <= 1.3 * one
+    )
+
+
+def start_up() -> Rows:
+    command = [sys.executable, "-X", "importtime", "-m", "varkit", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    elapsed = seconds(partial(subprocess.run, command, capture_output=True))
+    measured = f"{'Imports' if 'torch' in imports else 'No'} torch; {elapsed:.1f} s"
+    yield row("varkit --help", "", measured, "No torch", "torch" not in imports)
+
+
+def run(options: Namespace) -> Iterator[Table]:
+    with serial_blas():
+        rows = [x for env in TASKS for x in physics(env)]
+        rows += [*general("CartPole-v1", 1000), *general("HalfCheetah-v5", 16), *folds()]
+    rows += [*(x for env in TASKS for x in trpo(env)), *scores(), *start_up()]
+    yield Table(f"Speed on {THREADS} cores", HEADER, rows)

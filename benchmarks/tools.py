@@ -1,0 +1,60 @@
+"""Timing, and repeats that spread over the cores and can be resumed."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+import varkit
+from varkit.tables import Table
+
+Arrays = dict[str, np.ndarray]
+HEADER = ["Work", "Against", "Measured", "Target", "Met"]
+
+
+def row(work: str, against: str, measured: str, target: str, met: bool) -> list[str]:
+    return [work, against, measured, target, "yes" if met else "no"]
+
+
+def needs_agents(title: str) -> Table:
+    return Table(title, ["Not run"], [["give --agents, a copy of DLR-RM/rl-trained-agents"]])
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    started = perf_counter()
+    function()
+    return perf_counter() - started
+
+
+def side_by_side(*functions: Callable[[], Any], rounds: int = 3) -> np.ndarray:
+    """Each function's median time. They take turns, so that a change in the machine's speed meets all."""
+    return np.median([[seconds(function) for function in functions] for _ in range(rounds)], axis=0)
+
+
+def in_process(*arguments: str | Path) -> tuple[float, float]:
+    """The seconds and the peak megabytes of a `varkit` command."""
+    started = perf_counter()
+    command = [sys.executable, "-m", "varkit", *map(str, arguments)]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        raise RuntimeError(f"{command} failed")
+    return perf_counter() - started, usage.ru_maxrss / 1024
+
+
+def repeats(function: Callable[[Any], Arrays], items: Sequence[Any], keep: Path | None, name: str) -> Arrays:
+    """The function's arrays for each item, stacked."""
+    paths = [keep / name / f"{index}.npz" if keep else None for index in range(len(items))]
+    results = {i: dict(np.load(path)) for i, path in enumerate(paths) if path and path.exists()}
+    if missing := [i for i in range(len(items)) if i not in results]:
+        with varkit.workers() as mapper:
+            for index, result in zip(missing, mapper(function, [items[i] for i in missing]), strict=True):
+                results[index] = result
+                if path := paths[index]:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    np.savez(path, **result)
+    return {key: np.array([results[i][key] for i in range(len(items))]) for key in results[0]}
