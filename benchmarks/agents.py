@@ -1,11 +1,9 @@
-"""Returns of RL Zoo agents with sampled actions: varkit's reading of each beside SB3's own run.
+"""Returns of RL Zoo agents with sampled actions: varkit's reading of each beside SB3's own run."""
 
-python benchmarks/agents.py FOLDER, where FOLDER holds ALGORITHM/ENV_N.
-"""
-
-import argparse
 import pickle
 import warnings
+from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +17,18 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks.tools import needs_agents
 from varkit.agents import Agent, load_agent
 from varkit.errors import UsageError
 from varkit.rollout import collect
 from varkit.simulators import make_simulator
 from varkit.simulators.physics import quiet_loading
+from varkit.tables import Table
 from varkit.threads import serial_blas
 
 ALGORITHMS = {"a2c": A2C, "ppo": PPO, "trpo": TRPO}
+EPISODES = 24
+TITLE = "Mean return and its standard error"
 
 
 class Unused:
@@ -92,19 +94,12 @@ def row(folder: Path, episodes: int) -> list[str]:
     return [str(agent.env), summary(ours), theirs]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--episodes", type=int, default=24)
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")
+def run(options: Namespace) -> Iterator[Table]:
+    if options.agents is None:
+        yield needs_agents(TITLE)
+        return
     torch.set_num_threads(1)
-    print("| Agent | Runs on | varkit | SB3 |\n|---|---|---|---|")
-    with serial_blas(), quiet_loading():
-        for folder in sorted(args.folder.glob("*/*_[0-9]*")):
-            cells = [f"{folder.parent.name}/{folder.name}", *row(folder, args.episodes)]
-            print(f"| {' | '.join(cells)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    with serial_blas(), quiet_loading(), warnings.catch_warnings(action="ignore"):
+        folders = sorted(options.agents.glob("*/*_[0-9]*"))
+        rows = [[f"{folder.parent.name}/{folder.name}", *row(folder, EPISODES)] for folder in folders]
+    yield Table(TITLE, ["Agent", "Runs on", "varkit", "SB3"], rows)

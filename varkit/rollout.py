@@ -1,5 +1,6 @@
 """Run a policy in a simulator: whole episodes, and replays that reach their states again."""
 
+from math import isfinite
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from varkit.trajectories import Trajectories
 
 
 def _require_finite(values: np.ndarray, what: str, times: np.ndarray | int) -> None:
-    if not np.isfinite(values).all():
+    # One product is the quickest test, and it runs three times at each step. It can also overflow.
+    if not isfinite(np.vdot(values, values)) and not np.isfinite(values).all():
         row = np.argwhere(~np.isfinite(values))[0][0]
         time = np.broadcast_to(times, len(values))[row]
         raise RunError(f"{what} is NaN or infinite at step {time} of an episode")

@@ -11,7 +11,7 @@ from varkit.networks import Layers, Network, Normalizer, Tape
 from varkit.policies.families import Categorical, Family, Gaussian
 from varkit.threads import chunks, threaded_map
 
-CHUNK = 1024
+CHUNK = 2048
 """Observations in one pass: few enough that their activations stay in the cache."""
 
 
