@@ -47,9 +47,7 @@ def show(stats: xr.DataArray | np.ndarray, as_percent: bool = False, may_be_zero
         return f"{text(estimate)} (no interval)"
     if low == high:
         return text(estimate)
-    head = (
-        "unresolved" if not may_be_zero and (is_unresolved(stats) or np.isinf(estimate)) else text(estimate)
-    )
+    head = "unresolved" if not may_be_zero and (is_unresolved(stats) or np.isinf(high)) else text(estimate)
     return f"{head} [{text(low)}, {text(high)}]"
 
 

@@ -69,7 +69,7 @@ def gae_lambda(result: xr.Dataset) -> Figure:
     ):
         draw_intervals(ax, x, {"": at[name]}, log=False, joined=True, first=3)
         ax.set(ylabel=text)
-    errors.set(ylabel=f"error of the batch gradient ({VARIANCE})")
+    errors.set(ylabel=f"batch error ({VARIANCE})")
     for ax in figure.axes:
         ax.set(xlabel="GAE λ")
         ax.tick_params("x", labelrotation=60 * (len(x) > 5))

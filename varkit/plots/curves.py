@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 
 from varkit import store
 from varkit.errors import UsageError
-from varkit.plots.style import COLORS, DASHES, legend, panels
+from varkit.plots.style import COLORS, DASHES, UNCLIPPED, legend, panels
 from varkit.run_names import label
 
 LABELS = {"episode_return": "mean return (reward)", "kl": "realised KL (nat)"}
@@ -42,11 +42,10 @@ def kl(run: xr.Dataset) -> Figure:
     x, refused = run["iteration"], run["line_search"] > 0
     ax.plot(x, run["kl"], ".", color=COLORS[0], label="realised")
     if refused.any():
-        ax.plot(
-            x[refused], run["kl"][refused], "x", color=COLORS[3], label="a step was refused", clip_on=False
-        )
+        ax.plot(x[refused], run["kl"][refused], "x", color=COLORS[3], label="a step was refused", **UNCLIPPED)
     ax.axhline(store.settings_of(run)["max_kl"], color="0.3", linestyle="--", linewidth=0.8, label="limit")
     ax.set(xlabel="iteration", ylabel=LABELS["kl"], ylim=(0, None))
+    ax.locator_params("x", integer=True)
     legend(figure)
     return figure
 
@@ -66,7 +65,7 @@ def study_curves(study: xr.Dataset, name: str = "episode_return") -> Figure:
             _band(ax, line, text.replace("folds = ", "K = ") or "mean", index)
         ax.set(title=title, xlabel="iteration")
     for ax in axes[:, 0]:
-        ax.set(ylabel=LABELS.get(name, f"{name} ({study[name].attrs['units']})"))
+        ax.set(ylabel=LABELS[name])
     for ax in axes.flat[len(facets) :]:
         ax.remove()
     if study.sizes.get("seed", 1) > 1:

@@ -7,11 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from varkit.plots.style import COLORS, DASHES, MARKERS
+from varkit.plots.style import COLORS, DASHES, MARKERS, UNCLIPPED
 from varkit.statistics import unresolved
 
 SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
-UNRESOLVED = "unresolved: interval holds 0"
 
 
 def log_axis(ax: Axes, which: Literal["x", "y"]) -> None:
@@ -73,14 +72,14 @@ def draw_intervals(
             **look,
         )
     if any(unresolved(v[:, 2], v[:, 3]).any() for v in stats.values()):
-        text = f"{UNRESOLVED} (upper limit shown)" if log else UNRESOLVED
+        text = "unresolved: upper limit" if log else "unresolved"
         ax.plot([], [], "v" if log else "o", color="0.3", markerfacecolor="white", markersize=4, label=text)
 
 
 def _limits(stats: np.ndarray, log: bool) -> tuple[float, float]:
     values = stats[:, [0, 2, 3]].copy()
     if not log:
-        values = values[np.isfinite(values)]
+        values = np.append(values[np.isfinite(values)], [0] * int(np.isinf(values).any()))
         low, high = (values.min(), values.max()) if len(values) else (0, 1)
         margin = 0.08 * (high - low or abs(high) or 1)
         return low - margin, high + margin
@@ -102,7 +101,7 @@ def _draw_series(
     ax.vlines(x[solid], low[solid], high[solid], color, linewidth=1.1)
     ax.vlines(x[open_], low[open_], high[open_], color, ":", linewidth=1.1)
     hollow = high if log else np.clip(estimate, bottom, top)
-    ax.plot(x[open_], hollow[open_], "v" if log else marker, markerfacecolor="white", clip_on=False, **look)
+    ax.plot(x[open_], hollow[open_], "v" if log else marker, markerfacecolor="white", **UNCLIPPED, **look)
     if log:
         for place, value in zip(x[~open_ & (estimate <= 0)], estimate[~open_ & (estimate <= 0)], strict=True):
             ax.text(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ COLORS = [sns.color_palette("colorblind")[i] for i in (0, 1, 2, 3, 4, 9, 5, 7)]
 """Safe for colour-blind readers. Markers or dashes differ as well, for print in grey."""
 MARKERS = "osD^PpXh"
 DASHES = ("-", "--", "-.", ":")
+UNCLIPPED: dict[str, Any] = {"clip_on": False, "in_layout": False}
+"""For markers that may lie on the edge of their axes."""
 VARIANCE = "reward²"
 WIDTH = 7.0
 """Inches: two columns of a paper. One panel fits one column."""
@@ -34,6 +37,12 @@ def styled() -> Iterator[None]:
     }
     # A dollar sign in a user's label is not mathematics.
     settings |= {"text.parse_math": False, "legend.frameon": False, "axes.titlesize": 9}
+    settings |= {
+        "legend.columnspacing": 1.2,
+        "xtick.major.size": 0,
+        "ytick.major.size": 0,
+        "xtick.minor.size": 0,
+    }
     with matplotlib.rc_context(settings):
         yield
 
@@ -52,8 +61,12 @@ def legend(figure: Figure) -> None:
         handles, labels = ax.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     if entries:
-        fits = max(1, int(figure.get_figwidth() / (0.55 + 0.065 * max(map(len, entries)))))
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=min(len(entries), fits))
+        inches = np.array([0.55 + 0.062 * len(label) for label in entries])
+        for rows in range(1, len(entries) + 1):
+            columns = np.array_split(inches, ceil(len(entries) / rows))
+            if sum(map(max, columns)) < figure.get_figwidth():
+                break
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=len(columns))
 
 
 def rendered(figure: Figure, kind: str) -> bytes:

@@ -183,7 +183,7 @@ def best_lambda(evidence: Evidence) -> Answer:
 
 def batch_size(evidence: Evidence) -> Answer:
     own, batch = evidence.own, evidence.settings["batch_steps"]
-    curve = evidence.batches["gae_cosine"].isel(critic=0).sel(gae_lambda=own["gae_lambda"])
+    curve = evidence.batches["gae_cosine"].isel(critic=0).sel(gae_lambda=evidence.settings["gae_lambda"])
     if not is_unresolved(own["gae_cosine"]):
         sentence = f"The agent's {batch:,} steps give a cosine of {show(own['gae_cosine'])}. {_reach(curve)}"
     else:
@@ -205,14 +205,19 @@ def batch_size(evidence: Evidence) -> Answer:
     )
 
 
+def _crossing(sizes: np.ndarray, cosines: np.ndarray) -> str | None:
+    """The size, to two digits, at which a rising curve becomes useful."""
+    if not (cosines >= USEFUL_COSINE).any():
+        return None
+    after = int(np.argmax(cosines >= USEFUL_COSINE))
+    around = slice(max(after - 1, 0), after + 1)
+    size = np.exp(np.interp(USEFUL_COSINE, cosines[around], np.log(sizes[around])))
+    return number(float(f"{size:.2g}"))
+
+
 def _reach(curve: xr.DataArray) -> str:
-    """The first size in the grid at which the estimate, and each limit, is useful."""
     likely, surely, possibly = (
-        next(
-            (f"{size:,}" for size in curve["batch"].values[curve.sel(stat=stat).values >= USEFUL_COSINE]),
-            None,
-        )
-        for stat in ("estimate", "low", "high")
+        _crossing(curve["batch"].values, curve.sel(stat=stat).values) for stat in ("estimate", "low", "high")
     )
     if possibly is None:
         return f"No batch reaches {USEFUL_COSINE}, because of GAE's bias."

@@ -1,6 +1,6 @@
 """`sweep`: run whatever a study's folder does not hold yet."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -44,6 +44,7 @@ def sweep(
     workers: int | None = None,
     scheduler: str | None = None,
     shard: tuple[int, int] | None = None,
+    skip: Collection[str] = (),
     progress: Progress = silent,
 ) -> xr.Dataset:
     """Run a study in the folder `out`, and return `load(out)`. The same call resumes it.
@@ -55,6 +56,7 @@ def sweep(
         workers: The number of local workers. Default: one for each core.
         scheduler: The address of a running Dask scheduler, whose workers must see `out` at the same path.
         shard: (I, N) runs the Ith of N parts of the study, counted from 0.
+        skip: The names of runs to leave out, such as those whose results you hold elsewhere.
     """
     study, folder = read_study(study), Path(out).absolute()
     jobs = jobs_of(study, folder, shard)
@@ -64,7 +66,7 @@ def sweep(
             with closing(make_simulator(env, horizon=horizon)):
                 pass
     write_manifest(folder, study)
-    if names := [name for name, job in jobs.items() if not job.is_done()]:
+    if names := [name for name, job in jobs.items() if name not in skip and not job.is_done()]:
         count = None if scheduler else min(workers or available_cores(), len(names))
         with cluster.workers(count, scheduler) as pool:
             progress("runs", 0, len(names))

@@ -30,6 +30,7 @@ RECORDS = {
     "kl": ("realised mean KL divergence of the update", "nat"),
     "line_search": ("outcome of the line search (the worst of the folds')", "1"),
     "line_search_trials": ("line-search trials (the mean of the folds')", "1"),
+    "fold_kl": ("mean KL divergence of the folds' own steps", "nat"),
     "fold_cosine": ("mean Fisher cosine between the folds' steps", "1"),
     "explained_variance": ("held-out explained variance of the state baseline", "1"),
     "sample_seconds": ("time to sample", "s"),

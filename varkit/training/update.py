@@ -44,6 +44,7 @@ def update_policy(
         "kl": kl,
         "line_search": max(OUTCOMES.index(update.outcome) for update in updates),
         "line_search_trials": float(np.mean([update.trials for update in updates])),
+        "fold_kl": float(np.mean([update.kl for update in updates])),
         "fold_cosine": cosine,
     }
     return replace(policy, parameters=parameters), record

@@ -13,6 +13,7 @@ from varkit.baselines import NeuralBaseline
 from varkit.config import MAX_BATCH_STEPS, MAX_BUDGET, CompareConfig, TrainConfig, as_json
 from varkit.errors import UsageError
 from varkit.estimators import Estimator, PolicyGradient, named_estimator
+from varkit.formatting import duration
 from varkit.probes.batches.moments import Moments
 from varkit.probes.batches.replicates import Design, Order, fold_count
 from varkit.probes.batches.summary import summarize
@@ -122,7 +123,7 @@ def _run(
         groups.append(group)
         progress("compare", sizes[: len(groups)].sum(), replicates)
         if len(groups) == 1 and mapper is map:
-            log.info("expected time: about %.0f s more", (perf_counter() - started) * (count - 1))
+            log.info("expected time: about %s more", duration((perf_counter() - started) * (count - 1)))
     sums = {name: np.array([group.sums[name] for group in groups]) for name in groups[0].sums}
     steps += sum(group.steps for group in groups)
     reference, differences = (

@@ -13,6 +13,7 @@ from varkit.agent import Agent
 from varkit.config import MIN_UNITS, DecomposeConfig, as_json
 from varkit.errors import BudgetTooSmall
 from varkit.estimators import Batch
+from varkit.formatting import duration
 from varkit.probes.fitting import PILOT_EPISODES, with_more_episodes
 from varkit.probes.subject import Subject
 from varkit.probes.terms.extension import fingerprint_of, first_budget, require_extensible
@@ -24,6 +25,9 @@ from varkit.progress import Mapper, Progress, log, silent
 from varkit.seeding import stream
 from varkit.simulators import check_simulator
 from varkit.threads import serial_blas
+
+OWN_SECONDS_PER_STEP = 4e-6
+"""About what the probe's networks add to the cost of sampling."""
 
 
 def decompose(
@@ -42,10 +46,8 @@ def decompose(
         costs, spent = Costs.of(subject, batch), subject.simulator.steps
         if config.budget - spent < costs.least:
             raise BudgetTooSmall(config.budget, costs.least + spent)
-        most = "at most " if config.precision else ""
-        log.info(
-            "expected time: %sabout %.0f s on this machine", most, seconds_per_step * (config.budget - spent)
-        )
+        seconds = (seconds_per_step + OWN_SECONDS_PER_STEP) * (config.budget - spent)
+        log.info("expected time: %s %s", "at most about" if config.precision else "about", duration(seconds))
         progress("decompose", spent, config.budget)
 
         models = fit(subject, batch, config, stream(config.seed, "fit"))

@@ -1,0 +1,120 @@
+"""Both kinds of policy against one gradient at a time, from autograd in float64."""
+
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from torch import distributions, nn
+
+import varkit
+from varkit.policies import MLPPolicy, mlp, module
+from varkit.policies.module import ModulePolicy
+
+ACTIVATIONS = {
+    "tanh": nn.Tanh, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "elu": nn.ELU,
+    "sigmoid": nn.Sigmoid, "silu": nn.SiLU, "gelu": nn.GELU, "identity": nn.Identity,
+}  # fmt: skip
+X = np.random.default_rng(0).normal(size=(11, 3)).astype(np.float32)
+
+
+class Net(nn.Module):
+    def __init__(self, activation, gaussian):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Linear(3, 5), activation(), nn.Linear(5, 4), activation(), nn.Linear(4, 2)
+        )
+        self.log_std = nn.Parameter(torch.tensor([-0.5, 0.3])) if gaussian else None
+
+    def forward(self, x):
+        if self.log_std is None:
+            return distributions.Categorical(logits=self.body(x))
+        return distributions.Independent(distributions.Normal(self.body(x), self.log_std.exp()), 1)
+
+
+def as_mlp(net, activation):
+    layers = [(x.weight.detach().numpy().T, x.bias.detach().numpy()) for x in net.body[::2]]
+    return MLPPolicy.from_layers(
+        layers, [activation] * 2, None if net.log_std is None else net.log_std.detach().numpy()
+    )
+
+
+def slow_scores(net, actions, fast):
+    """(n, parameters), in the order of the MLP's flat vector if `fast`, or else in torch's."""
+    net, rows = deepcopy(net).double(), []
+    for x, action in zip(torch.tensor(X).double(), torch.tensor(actions), strict=True):
+        parts = torch.autograd.grad(net(x[None]).log_prob(action[None]).sum(), list(net.parameters()))
+        if fast:
+            parts = [p.T if p.ndim == 2 else p for p in parts]
+            parts = parts if net.log_std is None else [*parts[1:], parts[0]]
+        rows.append(torch.cat([p.reshape(-1) for p in parts]).numpy())
+    return np.array(rows)
+
+
+@pytest.fixture(autouse=True)
+def several_chunks(monkeypatch):
+    monkeypatch.setattr(mlp, "CHUNK", 4)
+    monkeypatch.setattr(module, "ROWS", 4)
+    monkeypatch.setattr(module, "GRADIENT_FLOATS", 300)
+
+
+@pytest.mark.parametrize("gaussian", [True, False])
+@pytest.mark.parametrize(("activation", "fast"), [*((name, True) for name in ACTIVATIONS), ("tanh", False)])
+def test_products_match_autograd(activation, fast, gaussian):
+    torch.manual_seed(0)
+    net, rng = Net(ACTIVATIONS[activation], gaussian), np.random.default_rng(1)
+    policy = as_mlp(net, activation) if fast else ModulePolicy.wrap(net, X)
+    jacobian, family = policy.linearize(X, threads=2), policy.family
+    first, second = (family.sample(jacobian.outputs, family.noise(rng, len(X))) for _ in range(2))
+    s, t = (family.score(jacobian.outputs, a) for a in (first, second))
+    u, v = (slow_scores(net, a, fast) for a in (first, second))
+    close = {"rel": 1e-4, "abs": 1e-5}
+
+    expected = net(torch.tensor(X)).log_prob(torch.tensor(first)).detach().numpy()
+    assert family.log_prob(policy.outputs(X), first) == pytest.approx(expected, **close)
+    assert jacobian.pullback(np.array([s, t])) == pytest.approx(np.array([u.sum(0), v.sum(0)]), **close)
+    norms, grams = jacobian.norms(s), np.einsum("ni,bnij,nj->bn", s, jacobian.metrics(), t)
+    for index, block in enumerate(policy.blocks.values()):
+        assert norms[index] == pytest.approx((u * u)[:, block].sum(1), **close)
+        assert grams[index] == pytest.approx((u * v)[:, block].sum(1), **close)
+
+
+@pytest.mark.parametrize("gaussian", [True, False])
+@pytest.mark.parametrize("fast", [True, False])
+def test_fisher_product_is_the_mean_outer_product_of_scores(fast, gaussian):
+    torch.manual_seed(0)
+    net = Net(nn.Tanh, gaussian)
+    policy = as_mlp(net, "tanh") if fast else ModulePolicy.wrap(net, X)
+    outputs, direction = policy.outputs(X), np.random.default_rng(0).normal(size=len(policy.parameters))
+    if gaussian:
+        nodes, masses = np.polynomial.hermite_e.hermegauss(3)
+        rule = [
+            (policy.family.sample(outputs, np.array([x, y])), np.full(len(X), p * q / (2 * np.pi)))
+            for x, p in zip(nodes, masses, strict=True)
+            for y, q in zip(nodes, masses, strict=True)
+        ]
+    else:
+        rule = [(np.full(len(X), a), policy.family.probabilities(outputs)[:, a]) for a in range(2)]
+    scores = [(slow_scores(net, actions, fast), mass) for actions, mass in rule]
+    expected = sum((mass * (u @ direction)) @ u for u, mass in scores) / len(X)
+    assert policy.linearize(X).fisher_product(direction) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("gaussian", [True, False])
+def test_kl_matches_torch(gaussian):
+    torch.manual_seed(0)
+    old, new = Net(nn.Tanh, gaussian), Net(nn.Tanh, gaussian)
+    if gaussian:
+        new.log_std.data += 0.2
+    expected = distributions.kl_divergence(old(torch.tensor(X)), new(torch.tensor(X))).detach().numpy()
+    a, b = as_mlp(old, "tanh"), as_mlp(new, "tanh")
+    assert a.family.kl(a.outputs(X), b.outputs(X)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_another_distribution_is_refused_by_name():
+    class Beta(nn.Linear):
+        def forward(self, x):
+            return distributions.Beta(super().forward(x).exp(), 1.0)
+
+    with pytest.raises(varkit.UsageError, match="returns a Beta"):
+        ModulePolicy.wrap(Beta(3, 1), X)
