@@ -88,7 +88,7 @@ class Case:
         return np.array([[x.trajectory, x.action, x.state] for x in terms])
 
     def truth(self, like: xr.Dataset, parts: bool = True) -> dict[str, np.ndarray]:
-        """Each variable of `like`, less its `stat` dimension. `parts` adds the splits by block and by time."""
+        """Each variable of `like`, less its `stat` dimension. `parts` adds the splits by block and time."""
         p, signals, scales = self.problem, (0, 1), like["scale"].values
         variance = np.array([self._variance(s) for s in signals])
         total = variance.sum(axis=-1)

@@ -19,7 +19,7 @@ from varkit.seeding import draw_seeds
 def five_rollouts(
     subject: Subject, episodes: int, states: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    """Each state's two estimates, and the steps that its rollouts took. Reaching the states counts as free."""
+    """Each state's two estimates, and the steps that its rollouts took. Reaching the states is free."""
     policy, data = subject.agent.policy, subject.sample(episodes, rng).trajectories
     rows = np.sort(rng.integers(len(data), size=states))
     jacobian, family = policy.linearize(data.observations[rows]), policy.family

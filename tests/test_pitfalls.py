@@ -144,7 +144,7 @@ def test_a_baseline_that_sees_its_own_sample_shrinks_the_gradient(options, expec
 
 
 def test_steps_are_not_taken_as_independent():
-    """Weighted by the whole return S ~ N(0, 10), an episode's gradient for the mean is S^2, of variance 200."""
+    """Weighted by the whole return S ~ N(0, 10), an episode's gradient is S^2, of variance 200."""
 
     class WholeReturn:
         def weigh(self, batch, rng):

@@ -91,12 +91,12 @@ def test_the_default_cluster_listens_on_loopback_only():
     assert dict(os.environ) == before
 
 
-def test_a_grown_study_runs_only_what_is_new_and_a_failure_stops_no_other(local, tmp_path, capsys):
+def test_a_grown_study_runs_only_what_is_new_despite_a_failure(local, tmp_path, capsys):
     out = shutil.copytree(local, tmp_path / "out")
     written = {path: path.stat().st_mtime_ns for path in out.glob("runs/*/**/*.n*")}
     (file := tmp_path / "study.toml").write_text(
-        'env = "varkit/LQG-v0"\niterations = 40\nbatch_steps = 200\npolicy_sizes = [8]\ncheckpoint_every = 10\n'
-        "[grid]\nfolds = [1, 2, 50, 4]\nseed = [0]\n"
+        'env = "varkit/LQG-v0"\niterations = 40\nbatch_steps = 200\npolicy_sizes = [8]\n'
+        "checkpoint_every = 10\n[grid]\nfolds = [1, 2, 50, 4]\nseed = [0]\n"
     )
     assert main(["sweep", str(file), "--out", str(out), "--workers", "1"]) == 1
     assert "Failed: LQG-v0_trpo_K50" in capsys.readouterr().out

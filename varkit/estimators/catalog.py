@@ -19,7 +19,16 @@ from varkit.validation import field_name, from_text, nearest
 
 VALUE_FUNCTIONS = ("linear", "mlp", "horizon")
 """The baselines that estimate V, and so can serve as GAE's critic."""
-KEYS = ("folds", "same_batch", "gae_lambda", "action_baseline", "standardize", "scale", "ipg")
+KEYS = (
+    "folds",
+    "same_batch",
+    "gae_lambda",
+    "action_baseline",
+    "standardize",
+    "scale",
+    "ipg",
+    "linear_last_layer",
+)
 NAMED: dict[str, dict[str, Any]] = {name: {"baseline": name} for name in get_args(BaselineName)} | {
     "action": {"action_baseline": "full"},
     "q-prop": {"action_baseline": "q-prop"},

@@ -1,12 +1,13 @@
 """Figures of results. Drawing never measures."""
 
 from varkit.plots.catalog import figures, plot
+from varkit.plots.curves import draw_band
 from varkit.plots.intervals import draw_intervals
-from varkit.plots.style import COLORS, DASHES, legend, panels, save_figure, styled
+from varkit.plots.style import COLORS, legend, panels, save_figure, styled
 
 __all__ = [
     "COLORS",
-    "DASHES",
+    "draw_band",
     "draw_intervals",
     "figures",
     "legend",

@@ -62,7 +62,7 @@ def study_curves(study: xr.Dataset, name: str = "episode_return") -> Figure:
     figure, axes = panels(ceil(len(facets) / columns), columns, height=2.2)
     for ax, (title, values) in zip(axes.flat, facets, strict=False):
         for index, (text, line) in enumerate(_facets(values, [hue] if hue else [], keep_empty=True)):
-            _band(ax, line, text.replace("folds = ", "K = ") or "mean", index)
+            draw_band(ax, line, text.replace("folds = ", "K = ") or "mean", index)
         ax.set(title=title, xlabel="iteration")
     for ax in axes[:, 0]:
         ax.set(ylabel=LABELS[name])
@@ -87,7 +87,7 @@ def _caption(key: str, value: Any) -> str:
     return value.removeprefix("varkit/") if key in ("env", "algo", "cell") else f"{key} = {label(value)}"
 
 
-def _band(ax: Axes, runs: xr.DataArray, name: str, index: int) -> None:
+def draw_band(ax: Axes, runs: xr.DataArray, name: str, index: int) -> None:
     """The mean over seeds, as far as every begun run has come: later, a few seeds would stand for all."""
     values = runs.transpose(..., "iteration").values.reshape(-1, runs.sizes["iteration"])
     if not len(values := values[np.isfinite(values).any(axis=1)]):
