@@ -72,6 +72,7 @@ def compare_truth(case: Case, runs: Arrays) -> Arrays:
             "gae_noise_scale": per_step / mean2,
             "gae_own_cosine": np.sqrt(mean2[:, None] / (mean2[:, None] + variance)),
             "gae_variance_removed": 1 - per_step / steps / rows["variance"][0],
+            "gae_variance_share": variance / grid["mse"],
             "gae_mse_removed": 1 - grid["mse"] / grid["mse"][own],
             "gae_direction_removed": 1 - sine2 / sine2[own],
         }

@@ -41,6 +41,13 @@ def test_the_answers_agree_with_the_exact_values(report):
     assert all("[" in answer.sentence for answer in report.answers)
 
 
+def test_doubling_the_batch_halves_the_variance_but_not_the_bias(report):
+    own = report.batches.sel(critic="agent", gae_lambda=0.8, batch=50, stat="estimate")
+    (row,) = (row for row in report.answers[5].table.rows if row[0] == "Double the batch, to 100 steps")
+    expected = own["gae_variance"] / 2 / (own["gae_variance"] + max(own["gae_bias2"], 0))
+    assert float(row[1].split("%")[0]) == pytest.approx(100 * float(expected), abs=0.06)
+
+
 def test_a_harmful_critic_is_called_so(tmp_path):
     agent = replace(Case(tabular()).agent, critic=Skewed(tabular(), -2.0).predict)
     answers = varkit.report(agent, out=tmp_path / "page.html", budget=40_000).answers

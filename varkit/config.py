@@ -222,7 +222,7 @@ class CompareConfig(ProbeConfig):
     gae_lambdas: Annotated[tuple[Fraction, ...], Field(max_length=32)] = (0.0, 0.5, 0.8, 0.9, 0.95, 0.98, 1.0)
     """The grid of GAE lambda. `gae_lambda` is added, unless the grid is empty."""
     batch_steps: BatchSteps | None = None
-    """A batch size to add, with its double, to the grid of sizes. Default: the agent's."""
+    """A batch size to add to the grid of sizes. Default: the agent's."""
     fold_cosine: bool = True
     """Measure the Fisher cosine between the folds' steps, in one replicate of each group."""
 

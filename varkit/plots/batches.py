@@ -12,7 +12,7 @@ from varkit.plots.terms import by
 COLUMNS = {
     "variance": f"variance ({VARIANCE})",
     "bias2": f"bias² ({VARIANCE})",
-    "slope": "slope along the true gradient",
+    "slope": "slope along the gradient",
 }
 
 

@@ -74,7 +74,7 @@ def _changed_signal(name: str, row: xr.Dataset) -> Option:
 def _from_batches(evidence: Evidence) -> list[Option]:
     batch, own = evidence.settings["batch_steps"], evidence.settings["gae_lambda"]
     at_own = evidence.batches.sel(gae_lambda=own)
-    doubled = at_own["gae_mse_removed"].isel(critic=0).sel(batch=2 * batch).values
+    doubled = evidence.own["gae_variance_share"].values / 2
     options = [Option(f"Double the batch, to {2 * batch:,} steps", doubled, UNCHANGED)]
     others = evidence.grid.drop_sel(gae_lambda=own)
     by_error, by_direction = (
@@ -93,12 +93,7 @@ def _from_terms(evidence: Evidence) -> list[Option]:
     if evidence.terms is None:
         return []
     removed = evidence.terms["removed"].sel(signal="gae", against=own_baseline(evidence))
-    # Only the variance falls. Its share of the error is twice what doubling the batch removes.
-    doubled = (
-        evidence.batches["gae_mse_removed"]
-        .isel(critic=0)
-        .sel(gae_lambda=evidence.settings["gae_lambda"], batch=2 * evidence.settings["batch_steps"])
-    )
+    variance_share = evidence.own["gae_variance_share"].values
     bound = "it is a bound, which no learned baseline reaches"
     choices = {
         "state": ("Subtract a learned state baseline from GAE", ""),
@@ -107,7 +102,7 @@ def _from_terms(evidence: Evidence) -> list[Option]:
         "ideal-action": ("Subtract the ideal action baseline", bound),
     }
     return [
-        Option(name, _product(removed.sel(baseline=key).values, 2 * doubled.values), UNCHANGED, caveat)
+        Option(name, _product(removed.sel(baseline=key).values, variance_share), UNCHANGED, caveat)
         for key, (name, caveat) in choices.items()
         if key != own_baseline(evidence)
     ]

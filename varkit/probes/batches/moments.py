@@ -137,6 +137,13 @@ class Moments:
         estimate, least, most = (np.where(x > 0, 1 / x, np.inf) for x in (estimate, high, low))
         return np.stack([estimate, se * estimate**2, np.where(high > 0, least, 0), most], axis=-1)
 
+    def variance_share_interval(self) -> np.ndarray:
+        """Variance / MSE, from the interval of bias^2 / variance. A share cannot pass 1."""
+        ratio = self.bias2 / self.variance
+        stats = interval(ratio, norm_growth(ratio, self.raw["bias2"] / self.variance[0]))
+        estimate, _, most, least = np.moveaxis(1 / (1 + np.maximum(stats, 0)), -1, 0)
+        return np.stack([estimate, stats[..., 1] * estimate**2, least, most], axis=-1)
+
     def if_resolved(self, stats: np.ndarray, bound: float = np.inf) -> np.ndarray:
         """What needs the direction of g has no limits while |g|^2 may be 0."""
         if not self.g2_interval()[..., 2].min() > 0:

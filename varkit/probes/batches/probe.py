@@ -64,7 +64,7 @@ def compare(
             seed=config.seed,
         )
         moments, sums, steps = _run(design, config.replicates, progress, mapper)
-        batches = np.array(sorted({*BATCHES, *([own_batch, 2 * own_batch] if own_batch else [])}))
+        batches = np.array(sorted({*BATCHES, *([own_batch] if own_batch else [])}))
         result = summarize(design, moments, sums, batches)
         settings = as_json(config) | subject.description() | {"batch_steps": own_batch}
         lagged_on = "the previous policy" if agent.previous_policy else "the same policy"

@@ -133,6 +133,9 @@ def _grid(
         "fraction of the variance without a baseline that is removed",
         "1",
     )
+    variables["gae_variance_share"] = estimates(
+        dims, sized.variance_share_interval(), "variance as a fraction of the mean squared error", "1"
+    )
     for name, x, text in (
         ("mse", sized.mse, "mean squared error"),
         ("direction", 1 - sized.cosine2, "squared sine with the true gradient"),
@@ -140,7 +143,7 @@ def _grid(
         stats = interval(1 - x / x[:, :1, own : own + 1])
         stats = grid.if_resolved(stats) if name == "direction" else stats
         variables[f"gae_{name}_removed"] = estimates(
-            dims, stats, f"fraction of the {text} removed, from the agent's own settings", "1"
+            dims, stats, f"fraction of the {text} removed, from the agent's own critic and lambda", "1"
         )
     coords = {
         "critic": list(design.critics),
