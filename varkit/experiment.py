@@ -73,7 +73,7 @@ def is_finished(folder: Path, config: TrainConfig) -> bool:
     if not (folder / "run.nc").exists():
         return False
     try:
-        run = store.read(folder / "run.nc")
+        run = store.read(folder / "run.nc", as_saved=True)
     except store.Damaged:
         return False
     return bool(run.attrs["complete"]) and store.settings_of(run) == as_json(config)

@@ -6,6 +6,9 @@ from typing import Any
 
 log = logging.getLogger("varkit")
 
+WORTH_TELLING = 10
+"""Seconds: work that should take longer announces its time."""
+
 Progress = Callable[[str, float, float], None]
 """Called with a task's name, how much of it is done, and its total."""
 

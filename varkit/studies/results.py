@@ -1,6 +1,7 @@
 """`load`: a result file, a run, or all the runs of a study as one Dataset."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +67,11 @@ def _read_run(
     error = failure.read_text("utf-8") if failure.exists() else ""
     if not (path / "run.nc").exists():
         return None, "failed" if error else "missing", error
+    read = partial(store.read, as_saved=True)
     try:
-        run = store.read(path / "run.nc")
+        run = read(path / "run.nc")
         measured = {
-            kind: {int(i): store.read(path / file) for i, file in files.items() if (path / file).exists()}
+            kind: {int(i): read(path / file) for i, file in files.items() if (path / file).exists()}
             for kind, files in probes.items()
         }
     except store.Damaged as damage:

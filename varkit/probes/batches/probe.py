@@ -19,7 +19,7 @@ from varkit.probes.batches.replicates import Design, Order, fold_count
 from varkit.probes.batches.summary import summarize
 from varkit.probes.fitting import PILOT_EPISODES, thorough_regressor, with_more_episodes
 from varkit.probes.subject import Subject
-from varkit.progress import Mapper, Progress, log, silent
+from varkit.progress import WORTH_TELLING, Mapper, Progress, log, silent
 from varkit.seeding import stream
 from varkit.threads import serial_blas
 
@@ -122,8 +122,9 @@ def _run(
     for group in mapper(design, [Order(*order) for order in enumerate(sizes.tolist())]):
         groups.append(group)
         progress("compare", sizes[: len(groups)].sum(), replicates)
-        if len(groups) == 1 and mapper is map:
-            log.info("expected time: about %s more", duration((perf_counter() - started) * (count - 1)))
+        seconds = (perf_counter() - started) * (count - 1)
+        if len(groups) == 1 and mapper is map and seconds > WORTH_TELLING:
+            log.info("expected time: about %s more", duration(seconds))
     sums = {name: np.array([group.sums[name] for group in groups]) for name in groups[0].sums}
     steps += sum(group.steps for group in groups)
     reference, differences = (

@@ -21,7 +21,7 @@ from varkit.probes.terms.models import Fit, fit_models
 from varkit.probes.terms.schedule import FIRST_WAVE, LATER_WAVES, Costs
 from varkit.probes.terms.shard import Design, Shard, pair_sums
 from varkit.probes.terms.summary import summarize
-from varkit.progress import Mapper, Progress, log, silent
+from varkit.progress import WORTH_TELLING, Mapper, Progress, log, silent
 from varkit.seeding import stream
 from varkit.simulators import check_simulator
 from varkit.threads import serial_blas
@@ -47,7 +47,10 @@ def decompose(
         if config.budget - spent < costs.least:
             raise BudgetTooSmall(config.budget, costs.least + spent)
         seconds = (seconds_per_step + OWN_SECONDS_PER_STEP) * (config.budget - spent)
-        log.info("expected time: %s %s", "at most about" if config.precision else "about", duration(seconds))
+        if config.precision or seconds > WORTH_TELLING:
+            log.info(
+                "expected time: %s %s", "at most about" if config.precision else "about", duration(seconds)
+            )
         progress("decompose", spent, config.budget)
 
         models = fit(subject, batch, config, stream(config.seed, "fit"))
