@@ -79,7 +79,7 @@ def test_a_bad_study_exits_with_2_and_one_message(capsys, tmp_path, text, messag
 
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_fault_at_run_time_exits_with_1(capsys):
-    assert main(["train", *LQG, "--initial-std", "1e38"]) == 1
+    assert main(["train", *LQG, "--initial-std", "1e200"]) == 1
     assert "NaN or" in capsys.readouterr().err
 
 
