@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import varkit
-from benchmarks.tools import in_process, row
+from benchmarks.tools import in_process
 from varkit.tables import Table
 
 
@@ -40,6 +40,6 @@ def run(options: Namespace) -> Iterator[Table]:
             )
         rows = []
         for text, (arguments, limit) in commands.items():
-            time, memory = in_process(*arguments)
-            rows.append(row(text, f"{memory:.0f} MB", f"{time:.0f} s", f"Under {limit} s", time < limit))
-    yield Table("Whole commands", ["Command", "Peak memory", "Time", "Target", "Met"], rows)
+            time = in_process(*arguments).seconds
+            rows.append([text, f"{time:.0f} s", f"Under {limit} s", "yes" if time < limit else "no"])
+    yield Table("Whole commands", ["Command", "Time", "Target", "Met"], rows)

@@ -23,7 +23,7 @@ def run(options: Namespace) -> Iterator[Table]:
             "compare": ([agent, "--horizon", "200", "--episodes", "4", "--replicates"], 50, "replicates"),
         }
         for command, (flags, size, what) in cases.items():
-            (time, memory), (long, large) = (
+            (_, time, memory), (_, long, large) = (
                 in_process(command, *flags, n, "--out", folder / f"{command}-{n}") for n in (size, 10 * size)
             )
             measured = f"{long / time:.1f} times the time; {memory:.0f} MB, then {large:.0f} MB"

@@ -113,15 +113,16 @@ def general(env: str, episodes: int) -> Rows:
     simulator, rng = make_simulator(make), stream(0, "speed")
     with quiet_loading():
         vector = gymnasium.vector.SyncVectorEnv([make] * 16)
-    steps = len(collect(simulator, policy, episodes, stream(0))) // 16 * 16
+    steps = len(collect(simulator, policy, episodes, stream(0)))
 
     def theirs() -> None:
-        observations, _ = vector.reset(seed=0)
-        for _ in range(steps // 16):
+        (observations, _), left = vector.reset(seed=0), steps
+        while left > 0:
             actions = policy.family.sample(policy.outputs(observations), policy.family.noise(rng, 16))
-            observations = vector.step(np.clip(actions, -1, 1))[0]
+            observations, _, terminated, truncated, _ = vector.step(np.clip(actions, -1, 1))
+            left -= 16 - np.count_nonzero(terminated | truncated)  # An ended copy's next turn is a reset.
 
-    ours, other = side_by_side(lambda: collect(simulator, policy, episodes, stream(0)), theirs)
+    ours, other = side_by_side(lambda: collect(simulator, policy, episodes, stream(0)), theirs, rounds=15)
     yield row(
         f"General path, {env}", "SyncVectorEnv", f"{other / ours:.2f} times", "No slower", other >= ours
     )

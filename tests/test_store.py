@@ -97,3 +97,9 @@ def test_a_format_1_checkpoint_gives_its_agent_and_resumes(tmp_path):
     list_checkpoints(run)[-1].unlink()
     resumed = varkit.train(**store.settings_of(stored), out=run)
     assert resumed["kl"].values == pytest.approx(stored["kl"].values, rel=1e-3)
+
+
+def test_a_path_in_place_of_a_result_is_named(tmp_path):
+    for use in varkit.plot, varkit.export, lambda result, _: varkit.summarize(result):
+        with pytest.raises(varkit.UsageError, match=r"varkit\.load"):
+            use("terms.nc", tmp_path / "out.csv")

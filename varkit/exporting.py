@@ -20,12 +20,12 @@ LATEX |= {character: "\\" + character for character in "&%$#_{}"}
 
 def export(result: xr.Dataset, path: str | Path) -> None:
     """By the file's suffix: all of a result's numbers as CSV, or its tables as Markdown or LaTeX."""
-    path = Path(path)
+    path, kind = Path(path), store.kind_of(result)
     if (suffix := path.suffix.lower()) not in SUFFIXES:
         raise UsageError(f"cannot export to {path}: its name must end in {', '.join(SUFFIXES)}")
     if suffix == ".csv":
         text = tidy(result).map(_inert).to_csv(index=False, lineterminator="\n")
-    elif result.attrs["kind"] == "study":
+    elif kind == "study":
         raise UsageError("a study has no short table: export varkit.summarize(study)")
     else:
         text = "\n".join(map(markdown if suffix == ".md" else latex, tables_of(result)))

@@ -131,6 +131,12 @@ def estimates(dims: tuple[str, ...], values: np.ndarray, long_name: str, units: 
     return xr.DataArray(values, {"stat": list(STATS)}, (*dims, "stat"), attrs=attrs)
 
 
+def kind_of(result: xr.Dataset) -> str | None:
+    if not isinstance(result, xr.Dataset):
+        raise UsageError(f"a result is a Dataset, not a {type(result).__name__}; varkit.load(path) opens one")
+    return result.attrs.get("kind")
+
+
 def settings_of(result: xr.Dataset) -> dict[str, Any]:
     return dict(json.loads(result.attrs["config"]))
 

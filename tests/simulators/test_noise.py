@@ -87,7 +87,7 @@ def test_every_generator_follows_the_seed(factory):
 
 def test_branches_have_the_environments_own_distribution():
     """On the slippery lake, moving right from the start goes down, right or up (staying), each 1 in 3."""
-    simulator, count = make_simulator("FrozenLake-v1"), 600
+    simulator, count = make_simulator("FrozenLake-v1"), 256
     simulator.reset(np.array([0]))
     simulator.restore(simulator.snapshot(np.array([0])) * count, np.arange(count))
     shares = simulator.step(np.arange(count), np.full(count, 2)).observations.mean(axis=0)

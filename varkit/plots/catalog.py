@@ -26,7 +26,7 @@ def figures(result: xr.Dataset) -> dict[str, Figure]:
 
 
 def _choices(result: xr.Dataset) -> dict[str, tuple]:
-    kind = result.attrs.get("kind")
+    kind = store.kind_of(result)
     over_training = {
         "decompose": ("terms-over-training", terms.terms_over_training),
         "compare": ("estimators-over-training", batches.estimators_over_training),

@@ -18,8 +18,9 @@ def log_axis(ax: Axes, which: Literal["x", "y"]) -> None:
     axis = getattr(ax, f"{which}axis")
     low, high = axis.get_view_interval()
     getattr(ax, f"set_{which}scale")("log")
-    if 0 < low < high < 30 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 4 * low else range(1, 10)))
+    if 0 < low < high < 100 * low:
+        subs = (1, 3) if high > 30 * low else (1, 2, 5) if high > 4 * low else range(1, 10)
+        axis.set_major_locator(LogLocator(subs=subs))
     axis.set_major_formatter(FuncFormatter(lambda x, _: _power(x)))
     axis.set_minor_formatter(NullFormatter())
 

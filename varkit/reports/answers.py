@@ -120,7 +120,7 @@ def action_baseline(evidence: Evidence) -> Answer:
         sentence += evidence.budget_for(ideal)
     else:
         sentence = f"A perfect one would remove {share(ideal)} of the variance that the ideal critic leaves."
-    sentence += f" One that varkit learned removes {span(learned)} beyond a refitted critic."
+    sentence += f" What a learned one removes beyond a refitted critic is {share(learned)}."
     rows = [
         [
             BASELINES[a],

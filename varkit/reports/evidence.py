@@ -58,8 +58,9 @@ class Evidence:
         estimate, _, low, high = stats.values
         if not np.isfinite(reach := (high - low) / 2) or not reach > 0:
             return f"Try a budget of {_steps(10 * self.steps)}."
-        needed = _steps(2 * self.steps * (reach / max(abs(estimate), reach / 4)) ** 2)
-        if abs(estimate) > reach / 4:
+        # A negative estimate is no guide, since most of these quantities cannot be negative.
+        needed = _steps(2 * self.steps * (reach / max(estimate, reach / 4)) ** 2)
+        if estimate > reach / 4:
             return f"A budget of about {needed} would tell, if the estimate is near the truth."
         return f"A budget of about {needed} would narrow the interval about sixfold."
 

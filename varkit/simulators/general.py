@@ -55,11 +55,11 @@ class GeneralSimulator:
                     "depend on the ones before it. Remove the wrapper, or load trained statistics into it "
                     "and set its `update_running_mean = False`"
                 )
-        # Each MuJoCo copy holds a model of several megabytes.
-        self.capacity = 128 if self._instances[0].models else 1024
+        # Each MuJoCo copy holds a model of several megabytes; more of the others would miss the cache.
+        self.capacity = 128 if self._instances[0].models else 256
         self._instances.append(self._new_instance())
         self._histories: list[list[Any]] = [[] for _ in range(self.capacity)]
-        self._elapsed = [0] * self.capacity
+        self._elapsed = np.zeros(self.capacity, int)
         self._observations = np.zeros((self.capacity, self.observation_size), self._dtype)
 
     def _new_instance(self) -> Instance:
@@ -111,34 +111,33 @@ class GeneralSimulator:
         starts = np.asarray(seeds).tolist()
         observations = self._flatten([self._start(slot, seed) for slot, seed in enumerate(starts)])
         self._histories[:count] = [[seed] for seed in starts]
-        self._observations[:count], self._elapsed[:count] = observations, [0] * count
+        self._observations[:count], self._elapsed[:count] = observations, 0
         return observations
 
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Transition:
         if not len(slots):
             return Transition(self._observations[:0], np.empty(0), np.empty(0, bool), np.empty(0, bool))
         instances, histories, numbers = self._instances, self._histories, np.asarray(slots).tolist()
-        native, outcomes, elapsed = native_actions(self.action_space, actions), [], self._elapsed
+        native, elapsed = native_actions(self.action_space, actions), self._elapsed
         # The history gets its own copy, because an environment may write into its action.
-        for slot, action, record in zip(numbers, native, native.copy(), strict=True):
+        for slot, record in zip(numbers, list(native.copy()), strict=True):
             histories[slot].append(record)
-            observation, reward, terminated, truncated, _ = instances[slot].env.step(action)
-            elapsed[slot] += 1
-            outcomes.append(
-                (observation, reward, terminated, bool(truncated) or elapsed[slot] >= self.horizon)
-            )
+        outcomes = [
+            instances[slot].env.step(action) for slot, action in zip(numbers, list(native), strict=True)
+        ]
+        elapsed[slots] += 1
         self.steps += len(numbers)
         if instances[0].physics and self._is_broken(numbers):
             slot = next(slot for slot in numbers if self._is_broken([slot]))
             place = f"{self.name}, step {elapsed[slot]} of the episode in slot {slot}"
             raise RunError(f"{place}: {describe_fault(np.sum(instances[slot].warnings, axis=0))}")
-        raw, rewards, terminations, truncations = zip(*outcomes, strict=True)
+        raw, rewards, terminations, truncations, _ = zip(*outcomes, strict=True)
         self._observations[slots] = observations = self._flatten(raw)
         return Transition(
             observations,
             np.array(rewards, float).reshape(len(numbers)),
             np.array(terminations, bool).reshape(len(numbers)),
-            np.array(truncations),
+            np.array(truncations, bool).reshape(len(numbers)) | (elapsed[slots] >= self.horizon),
         )
 
     def _is_broken(self, slots: list[int]) -> bool:
@@ -150,7 +149,7 @@ class GeneralSimulator:
         return [self._snapshot(slot) for slot in np.asarray(slots).tolist()]
 
     def _snapshot(self, slot: int) -> Snapshot:
-        observation, elapsed = self._observations[slot].copy(), self._elapsed[slot]
+        observation, elapsed = self._observations[slot].copy(), int(self._elapsed[slot])
         if self._method is None:
             return Snapshot(observation, elapsed, None, tuple(self._histories[slot]))
         try:

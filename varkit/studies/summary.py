@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from scipy.special import ndtri, stdtrit
 
+from varkit import store
 from varkit.errors import UsageError
 from varkit.seeding import stream
 from varkit.statistics import STATS
@@ -48,7 +49,7 @@ def summarize(study: xr.Dataset) -> xr.Dataset:
 
     `difference` is a K's mean less that of K = 1, paired by seed, where the grid has both.
     """
-    if study.attrs.get("kind") != "study":
+    if store.kind_of(study) != "study":
         raise UsageError("only a study has a summary over seeds")
     complete = study["status"] == "complete"
     returns = study["episode_return"].mean("iteration") if "episode_return" in study else complete * np.nan
