@@ -50,6 +50,12 @@ def test_every_estimator_and_algorithm_learns(options):
         assert run["kl"].max() <= (0.08 if "preset" in options else 0.05)
 
 
+def test_a_batch_of_equal_episodes_leaves_the_policy_alone():
+    run = varkit.train(env="MountainCar-v0", horizon=20, iterations=2, batch_steps=200)
+    assert [OUTCOMES[int(x)] for x in run["line_search"].values] == ["zero-gradient"] * 2
+    assert not run["kl"].any()
+
+
 def test_the_recorded_kl_is_that_between_the_checkpoints(tmp_path):
     """On an environment with one state, that is a single closed form."""
     run = varkit.train(env=ActionIsReward, iterations=2, batch_steps=40, checkpoint_every=1, out=tmp_path)

@@ -10,6 +10,7 @@ from varkit.config import TrainConfig
 from varkit.estimators import Batch, Weights
 from varkit.policies import MLPPolicy
 from varkit.threads import chunks, threaded_map
+from varkit.trajectories import Trajectories
 from varkit.trust_region import OUTCOMES, Update, line_search, mean_cosine, natural_step
 
 CHUNK = 2048
@@ -22,7 +23,7 @@ def update_policy(
     count = 1 if config.average == "gradient" or config.same_batch else config.folds
     limit = config.max_kl * (count if config.average == "parameter-scaled" else 1)
     trials = config.backtracks if config.algo == "trpo" else 1
-    cotangent, updates = batch.cotangent(weights), []
+    cotangent, updates = batch.cotangent(weights) * _tells_actions_apart(batch.trajectories), []
     for rows in batch.folds(count):
         jacobian = batch.jacobian_of(rows)
         gradient = jacobian.pullback(cotangent[rows])
@@ -48,6 +49,16 @@ def update_policy(
         "fold_cosine": cosine,
     }
     return replace(policy, parameters=parameters), record
+
+
+def _tells_actions_apart(data: Trajectories) -> bool:
+    """False if several episodes all got the same rewards, as on a solved CartPole.
+
+    The weights are then only the baseline's error, which a trust region would blow up to a full step.
+    """
+    if len(data.lengths) == 1 or np.ptp(data.lengths):
+        return True
+    return bool(np.ptp(data.rewards.reshape(len(data.lengths), -1), axis=0).any())
 
 
 def surrogate(
