@@ -14,10 +14,11 @@ import varkit
 from benchmarks.tools import Arrays, repeats
 from varkit import probes
 from varkit.formatting import show
-from varkit.probes.terms.models import Models
+from varkit.probes.terms.models import Fit, Models
 from varkit.tables import Table
 
 LONG_BUDGET, SHORT_BUDGET, RUNS = 26_000_000, 400_000, 40
+SECONDS = 600
 CELLS = {
     "trajectory": ("state", "trajectory"),
     "action, no baseline": ("none", "action"),
@@ -39,6 +40,15 @@ def _short(agent: varkit.Agent, models: Models, seed: int) -> Arrays:
     return {"cells": _cells(probes.decompose(agent, config, fit=lambda *_: models))}
 
 
+def _long(
+    agent: varkit.Agent, budget: int, fit: Fit, extend: xr.Dataset | None = None
+) -> tuple[xr.Dataset, float]:
+    started, config = perf_counter(), varkit.DecomposeConfig(budget=budget)
+    with varkit.workers() as mapper:
+        result = probes.decompose(agent, config, fit=fit, extend=extend, mapper=mapper)
+    return result, perf_counter() - started
+
+
 def run(options: Namespace) -> Iterator[Table]:
     with TemporaryDirectory() as scratch:
         folder = (options.keep and options.keep / "long_run/agent") or scratch
@@ -49,12 +59,11 @@ def run(options: Namespace) -> Iterator[Table]:
         fitted.append(probes.fit_models(*arguments))
         return fitted[0]
 
-    started = perf_counter()
-    with varkit.workers() as mapper:
-        result = probes.decompose(agent, varkit.DecomposeConfig(budget=LONG_BUDGET), fit=fit, mapper=mapper)
-    long, elapsed = _cells(result), perf_counter() - started
-    if options.keep:
-        varkit.save(result, options.keep / "long_run/long.nc")
+    result, elapsed = _long(agent, LONG_BUDGET, fit)
+    if (rest := int(0.85 * (SECONDS / elapsed - 1) * LONG_BUDGET)) > LONG_BUDGET / 10:
+        result, more = _long(agent, rest, fit, result)
+        elapsed += more
+    long = _cells(result)
     yield Table(
         f"One run of {result.attrs['simulator_steps']:,} steps in {elapsed:.0f} s; the policy's return is "
         f"{show(result['episode_return'])}",
