@@ -46,20 +46,22 @@ def norm_growth(replicates: np.ndarray, raw: np.ndarray) -> np.ndarray:
     return standard_error(replicates) ** 2 / np.maximum(raw, 1e-300)
 
 
-def interval(replicates: np.ndarray, growth: np.ndarray | float = 0.0) -> np.ndarray:
+def interval(
+    replicates: np.ndarray, growth: np.ndarray | float = 0.0, fall: np.ndarray | float = 0.0
+) -> np.ndarray:
     """The estimate, its standard error and its 95% limits, (..., 4).
 
     With skewed data, a low estimate comes with a low standard error, and a t interval falls short. So
     a limit is placed where the estimate would be t errors away *if that limit were the truth*, letting the
     variance change by c for each unit moved: d^2 = t^2 (se^2 + c d). The jackknife's third moment gives c,
-    and `growth` adds to it upward. Neither limit is ever nearer than the t interval's.
+    `growth` adds to it upward and `fall` downward. Neither limit is ever nearer than the t interval's.
     """
     groups, estimate, se = len(replicates) - 1, replicates[0], standard_error(replicates)
     t = stdtrit(groups - 1, 0.975)
     with np.errstate(all="ignore"):
         influence = np.where(se > 0, (replicates[1:].mean(axis=0) - replicates[1:]) / se, 0)
         skew = SKEW_MARGIN * se * (influence**3).sum(axis=0)
-        up, down = (t * t * c / 2 for c in (np.maximum(skew, 0) + growth, np.maximum(-skew, 0)))
+        up, down = (t * t * c / 2 for c in (np.maximum(skew, 0) + growth, np.maximum(-skew, 0) + fall))
         low, high = estimate - down - np.hypot(t * se, down), estimate + up + np.hypot(t * se, up)
     return np.stack([estimate, se, low, high], axis=-1)
 

@@ -86,20 +86,39 @@ class Moments:
         """(mu . g)^2 / (|g|^2 E|estimate|^2), with the sign of mu . g."""
         return self.along * np.abs(self.along) / (np.abs(self.g2) * (self.mean2 + self.variance))
 
+    @property
+    def off_axis_bias2(self) -> np.ndarray:
+        """|D|^2 less its part along g."""
+        return self.bias2 - self.bias_along**2 / self.g2
+
+    @property
+    def bias2_growth(self) -> np.ndarray:
+        """A larger bias is measured less well, and so is all that holds it."""
+        return norm_growth(self.bias2, self.raw["bias2"])
+
+    @property
+    def off_axis_growth(self) -> np.ndarray:
+        raw = self.raw["bias2"] - self.raw["bias_along"] ** 2 / np.maximum(self.raw["g2"], 1e-300)
+        return norm_growth(self.off_axis_bias2, raw)
+
+    @property
+    def sine2_growth(self) -> np.ndarray:
+        return self.off_axis_growth / (self.mean2 + self.variance)[0]
+
     def g2_interval(self) -> np.ndarray:
         return interval(self.g2, norm_growth(self.g2, self.raw["g2"]))
 
     def bias2_interval(self) -> np.ndarray:
-        return interval(self.bias2, norm_growth(self.bias2, self.raw["bias2"]))
+        return interval(self.bias2, self.bias2_growth)
+
+    def mse_interval(self) -> np.ndarray:
+        return interval(self.mse, self.bias2_growth)
 
     def slope_interval(self) -> np.ndarray:
         return ratio_interval(self.along, self.g2)
 
     def off_axis_interval(self) -> np.ndarray:
-        """|D|^2 less its part along g."""
-        off_axis = self.bias2 - self.bias_along**2 / self.g2
-        raw = self.raw["bias2"] - self.raw["bias_along"] ** 2 / np.maximum(self.raw["g2"], 1e-300)
-        return self.if_resolved(interval(off_axis, norm_growth(off_axis, raw)))
+        return self.if_resolved(interval(self.off_axis_bias2, self.off_axis_growth))
 
     def rescaled_interval(self) -> np.ndarray:
         """On the log scale. It has no upper limit while the slope may be 0."""
@@ -110,7 +129,7 @@ class Moments:
         return stats
 
     def cosine_interval(self) -> np.ndarray:
-        return self.if_resolved(self._root_interval(self.cosine2), 1.0)
+        return self.if_resolved(self._root_interval(self.cosine2, self.sine2_growth), 1.0)
 
     def own_cosine_interval(self) -> np.ndarray:
         """The cosine with the estimator's own mean. It leaves out the bias, and needs no true gradient."""
@@ -118,9 +137,10 @@ class Moments:
         stats[..., 2:] = np.maximum(stats[..., 2:], 0)
         return stats
 
-    def _root_interval(self, cosine2: np.ndarray) -> np.ndarray:
+    def _root_interval(self, cosine2: np.ndarray, fall: np.ndarray | float = 0.0) -> np.ndarray:
         """From the interval of a squared cosine, which grows as a squared norm does."""
-        squared = interval(cosine2, norm_growth(cosine2, self._raw_mean2 / (self.mean2 + self.variance)[0]))
+        growth = norm_growth(cosine2, self._raw_mean2 / (self.mean2 + self.variance)[0])
+        squared = interval(cosine2, growth, fall)
         stats = np.clip(signed_root(squared), -1, 1)
         stats[..., 1] = squared[..., 1] / (2 * np.sqrt(np.abs(squared[..., 0])))
         return stats

@@ -54,7 +54,7 @@ def _columns(moments: Moments, dims: tuple[str, ...], prefix: str) -> dict[str, 
     columns = {
         "variance": (interval(moments.variance), "variance of the batch gradient", VARIANCE),
         "bias2": (moments.bias2_interval(), "squared bias", VARIANCE),
-        "mse": (interval(moments.mse), "mean squared error", VARIANCE),
+        "mse": (moments.mse_interval(), "mean squared error", VARIANCE),
         "slope": (moments.slope_interval(), "slope of the mean along the true gradient", "1"),
         "off_axis_bias2": (moments.off_axis_interval(), "squared bias across the true gradient", VARIANCE),
         "rescaled_variance": (moments.rescaled_interval(), "variance after dividing by the slope", VARIANCE),
@@ -117,6 +117,15 @@ def _details(design: Design, sums: dict[str, np.ndarray], replicates: np.ndarray
     return {name: estimates(("estimator",), interval(x), *text) for name, (x, *text) in columns.items()}
 
 
+def _removed(error: np.ndarray, growth: np.ndarray, own: int) -> np.ndarray:
+    """The fraction of the error at the first critic and the `own` lambda that each cell saves."""
+    base = error[:, :1, own : own + 1]
+    ratio, size = error / base, np.abs(base[0])
+    rise, fall = np.abs(ratio[0]) * growth[:1, own : own + 1] / size, growth / size
+    rise[0, own] = fall[0, own] = 0
+    return interval(1 - ratio, rise, fall)
+
+
 def _grid(
     design: Design, grid: Moments, unbaselined: np.ndarray, batch_steps: np.ndarray, batches: np.ndarray
 ) -> xr.Dataset:
@@ -136,11 +145,11 @@ def _grid(
     variables["gae_variance_share"] = estimates(
         dims, sized.variance_share_interval(), "variance as a fraction of the mean squared error", "1"
     )
-    for name, x, text in (
-        ("mse", sized.mse, "mean squared error"),
-        ("direction", 1 - sized.cosine2, "squared sine with the true gradient"),
+    for name, x, growth, text in (
+        ("mse", sized.mse, sized.bias2_growth, "mean squared error"),
+        ("direction", 1 - sized.cosine2, sized.sine2_growth, "squared sine with the true gradient"),
     ):
-        stats = interval(1 - x / x[:, :1, own : own + 1])
+        stats = _removed(x, growth, own)
         stats = grid.if_resolved(stats) if name == "direction" else stats
         variables[f"gae_{name}_removed"] = estimates(
             dims, stats, f"fraction of the {text} removed, from the agent's own critic and lambda", "1"
