@@ -9,6 +9,8 @@ import varkit
 from benchmarks.exact import Case, Skewed
 from tests.common import UNIT_GAUSSIAN, Walk
 from varkit.problems import tabular
+from varkit.reports.answers import action_baseline
+from varkit.reports.evidence import Evidence
 
 PAYLOAD = "<script>alert(1)</script>"
 
@@ -39,6 +41,13 @@ def test_the_answers_agree_with_the_exact_values(report):
     low, high = map(float, re.search(r"\[([\d.]+)%, ([\d.]+)%\]", report.answers[2].sentence).groups())
     assert abs((low + high) / 2 - 100 * truth["removed"][1, -1, 4]) < high - low
     assert all("[" in answer.sentence for answer in report.answers)
+
+
+def test_a_gain_of_rounding_errors_is_called_nothing(report):
+    terms = report.terms.copy(deep=True)
+    terms["removed"].loc["gae", "action", "state"] = [0, 5e-16, -1e-15, 1e-15]
+    answer = action_baseline(Evidence(Case(tabular()).agent, terms, "", report.batches))
+    assert "found nothing" in answer.sentence and "found nothing" not in report.answers[2].sentence
 
 
 def test_doubling_the_batch_halves_the_variance_but_not_the_bias(report):

@@ -14,6 +14,7 @@ from varkit.reports.evidence import Evidence
 from varkit.tables import Table
 
 USEFUL_COSINE = 0.5
+ROUNDING = 1e-12
 SOURCES = {"trajectory": "trajectories", "action": "actions", "state": "states"}
 BASELINES = {
     "critic": "the agent's critic",
@@ -120,7 +121,10 @@ def action_baseline(evidence: Evidence) -> Answer:
         sentence += evidence.budget_for(ideal)
     else:
         sentence = f"A perfect one would remove {share(ideal)} of the variance that the ideal critic leaves."
-    sentence += f" What a learned one removes beyond a refitted critic is {share(learned)}."
+    if abs(learned).max() < ROUNDING:
+        sentence += " A learned one found nothing to add to a refitted critic."
+    else:
+        sentence += f" What a learned one removes beyond a refitted critic is {share(learned)}."
     rows = [
         [
             BASELINES[a],
