@@ -23,7 +23,8 @@ def measure(context: Context) -> xr.Dataset:
     )
     summaries = {"mean_return": varkit.summarize(study)["mean"], "gain": varkit.summarize(paired)["mean"]}
     kept = terms[["ipg_variance", "ipg_bias2", "ipg_mse", "ipg_slope", "gradient_norm2", "removed"]]
-    return kept.assign(summaries | {"episode_return": study["episode_return"].astype("float32")})
+    variables = {**kept.data_vars, **summaries, "episode_return": study["episode_return"].astype("float32")}
+    return xr.Dataset(variables, attrs=study.attrs)
 
 
 def draw(result: xr.Dataset) -> dict[str, Figure]:
