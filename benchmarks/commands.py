@@ -13,7 +13,7 @@ from varkit.tables import Table
 def run(options: Namespace) -> Iterator[Table]:
     with TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)) / "commands"
-        varkit.train(env="HalfCheetah-v5", iterations=25, out=folder / "run")
+        varkit.train(env="HalfCheetah-v5", folds=4, iterations=25, out=folder / "run")
         commands = {
             "demo": (["demo", "--out", folder / "demo"], 120),
             "compare, K = 1, 2, 4, 8 on HalfCheetah-v5": (

@@ -33,21 +33,23 @@ def _final(study: xr.Dataset) -> xr.DataArray:
 
 
 def defaults(folder: Path) -> Table:
-    seeds = {"seed": [0, 1, 2]}
-    mujoco = varkit.sweep({"grid": {"env": list(TARGETS)[:2]} | seeds}, folder / "mujoco")
-    cart = varkit.sweep({"iterations": 20, "grid": {"env": ["CartPole-v1"]} | seeds}, folder / "cart")
+    grid = {"folds": [1, 4], "seed": [0, 1, 2]}
+    mujoco = varkit.sweep({"grid": {"env": list(TARGETS)[:2]} | grid}, folder / "mujoco")
+    cart = varkit.sweep({"iterations": 20, "grid": {"env": ["CartPole-v1"]} | grid}, folder / "cart")
     rows = []
-    for final in (*_final(mujoco), *_final(cart)):
+    for final in (x for task in (*_final(mujoco), *_final(cart)) for x in task):
         env, median = final["env"].item(), float(final.median())
-        each = ", ".join(map(number, final.values))
-        rows.append(row(env, each, number(median), f"{TARGETS[env]:,}", median >= TARGETS[env]))
+        name, each = f"{env}, K={final['folds'].item()}", ", ".join(map(number, final.values))
+        rows.append(row(name, each, number(median), f"{TARGETS[env]:,}", median >= TARGETS[env]))
     title = "Return with the defaults after a million steps; on CartPole-v1, after 20 iterations"
     return Table(title, ["Task", "Seeds 0 to 2", "Median", "Target", "Met"], rows)
 
 
 def estimators(folder: Path) -> Table:
     cells = [{"name": name} | keys for name, keys in ESTIMATORS.items()]
-    study = varkit.sweep({"env": "HalfCheetah-v5", "iterations": 25, "cells": cells}, folder / "estimators")
+    study = varkit.sweep(
+        {"env": "HalfCheetah-v5", "folds": 4, "iterations": 25, "cells": cells}, folder / "estimators"
+    )
     first, last = study["episode_return"].isel(iteration=0).values, _final(study).values
     rows = [[name, number(a), number(b)] for name, a, b in zip(ESTIMATORS, first, last, strict=True)]
     return Table(

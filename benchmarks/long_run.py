@@ -52,7 +52,7 @@ def _long(
 def run(options: Namespace) -> Iterator[Table]:
     with TemporaryDirectory() as scratch:
         folder = (options.keep and options.keep / "long_run/agent") or scratch
-        varkit.train(env="HalfCheetah-v5", out=folder)
+        varkit.train(env="HalfCheetah-v5", folds=4, out=folder)
         agent, fitted = varkit.load_agent(folder), []
 
     def fit(*arguments: Any) -> Models:

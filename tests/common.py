@@ -16,6 +16,7 @@ from varkit.trajectories import Trajectories
 
 SMALL_RUN = {
     "env": "varkit/LQG-v0",
+    "folds": 4,
     "iterations": 6,
     "batch_steps": 200,
     "policy_sizes": (8,),

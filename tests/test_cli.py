@@ -36,7 +36,10 @@ def refused(capsys, folder, arguments):
         ("train --horizon 1e9", "less than or equal to 100000"),
         ("train --env varkit/LQG-v0 --batch-steps 100 --folds 6", "K = 6 folds need at least 6 episodes"),
         ("train --env varkit/LQG-v0 --probe-every 5 --probe-budget 300", "too small for an interval"),
-        ("train --env varkit/LQG-v0 --out run", "holds another run (iterations is 6 there and 125 here"),
+        (
+            "train --env varkit/LQG-v0 --folds 4 --out run",
+            "holds another run (iterations is 6 there and 125 here",
+        ),
         ("train absent.toml", "cannot read absent.toml"),
         ("decompose run --budget 300", "too small for an interval"),
         ("decompose run --budget 1e15", "less than or equal to 100000000000"),

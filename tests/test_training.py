@@ -16,8 +16,9 @@ from varkit.training.update import surrogate
 from varkit.trust_region import OUTCOMES
 
 
-def test_cartpole_is_solved():
-    run = varkit.train(env="CartPole-v1", iterations=16, batch_steps=4000)
+@pytest.mark.parametrize("folds", [1, 4])
+def test_cartpole_is_solved(folds):
+    run = varkit.train(env="CartPole-v1", folds=folds, iterations=16, batch_steps=4000)
     assert run["episode_return"].max() >= 475
 
 
@@ -40,7 +41,7 @@ def test_every_estimator_and_algorithm_learns(options):
         batch_steps=1000,
         policy_sizes=(8,),
         baseline_updates=10,
-        **options,
+        **{"folds": 4} | options,
     )
     first, last = run.isel(iteration=0), run.isel(iteration=-1)
     assert last["episode_return"] - first["episode_return"] > 4 * np.hypot(
@@ -71,7 +72,7 @@ def test_the_recorded_kl_is_that_between_the_checkpoints(tmp_path):
 @pytest.mark.parametrize(("average", "factor"), [("parameter", 1), ("parameter-scaled", 4)])
 def test_the_fold_cosine_predicts_the_kl_of_parameter_averaging(average, factor):
     options = {"max_kl": 1e-4, "cg_damping": 1e-6, "policy_sizes": (), "iterations": 20, "batch_steps": 800}
-    run = varkit.train(env="varkit/LQG-v0", average=average, **options)
+    run = varkit.train(env="varkit/LQG-v0", folds=4, average=average, **options)
     assert ((run["fold_kl"] > 0.6e-4 * factor) & (run["fold_kl"] <= 1e-4 * factor)).all()
     # A step is sized on its own fold's states, and the realised KL is that on all states.
     ratio = run["kl"] / (run["fold_kl"] * (1 / 4 + 3 / 4 * run["fold_cosine"]))

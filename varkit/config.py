@@ -42,7 +42,7 @@ class TrainConfig:
     """A Gymnasium id."""
     algo: Literal["trpo", "tnpg"] = "trpo"
     """TRPO backtracks; TNPG tries the full step, and discards it if it breaks the limit or gains nothing."""
-    folds: Count = 4
+    folds: Count = 1
     """K. With 1, the baseline is the one fitted on the previous batch."""
     same_batch: bool = False
     """Fit the baseline on the very batch that it is used on, in place of the folds. This is biased."""

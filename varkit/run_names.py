@@ -15,7 +15,7 @@ def run_name(config: TrainConfig) -> str:
     """A folder's name that depends on the config alone: what differs from the preset, and a digest of all.
 
     >>> run_name(TrainConfig(env="varkit/LQG-v0", max_kl=0.01))[:-9]
-    'LQG-v0_trpo_K4_max_kl=0.01_seed0'
+    'LQG-v0_trpo_K1_max_kl=0.01_seed0'
     """
     values, usual = as_json(config), as_json(train_config({"preset": config.preset}))
     usual |= {key: values[key] for key in ("env", "algo", "folds", "seed")} | {"preset": "default"}

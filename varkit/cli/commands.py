@@ -23,7 +23,9 @@ from varkit.threads import available_cores
 from varkit.validation import named_fields, read_toml
 
 LOADING = ("env", "normalizer", "time_feature", "activation")
-DEMO_RUN = TrainConfig(env="HalfCheetah-v5", iterations=40, batch_steps=4000, horizon=200, gamma=0.97)
+DEMO_RUN = TrainConfig(
+    env="HalfCheetah-v5", folds=4, iterations=40, batch_steps=4000, horizon=200, gamma=0.97
+)
 DEMO_BUDGET = 2_000_000
 
 
