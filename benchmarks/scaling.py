@@ -18,7 +18,11 @@ def run(options: Namespace) -> Iterator[Table]:
         folder = Path(scratch)
         agent = folder / "train-5000"
         cases = {
-            "train": ("--env HalfCheetah-v5 --folds 4 --iterations 5 --batch-steps".split(), 5000, "batch"),
+            "train": (
+                ["--env", "HalfCheetah-v5", "--folds", "4", "--iterations", "5", "--batch-steps"],
+                5000,
+                "batch",
+            ),
             "decompose": ([agent, "--budget"], 500_000, "budget"),
             "compare": ([agent, "--horizon", "200", "--episodes", "4", "--replicates"], 50, "replicates"),
         }
