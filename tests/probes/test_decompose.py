@@ -7,8 +7,9 @@ import torch
 import varkit
 from benchmarks.exact import Case
 from benchmarks.five_rollouts import five_rollouts
-from tests.common import assert_same_numbers, z_scores
+from tests.common import ActionIsReward, assert_same_numbers, z_scores
 from varkit import probes
+from varkit.policies import MLPPolicy
 from varkit.probes.subject import Subject
 from varkit.probes.terms import branching, shard
 from varkit.problems import cliff, lqg, tabular
@@ -80,6 +81,13 @@ def test_learned_baselines_match_their_exact_terms():
         measured = result["variance"].isel(signal=signal).sel(baseline="action")
         assert z_scores(measured, [exact.trajectory, exact.action, exact.state]).max() < LIMIT
         assert exact.action < problem.terms(baseline="ideal-state", **gae).action
+
+
+def test_the_action_baseline_gets_no_credit_for_knowing_the_time():
+    """The observation is 0, and the time left explains over 95% of the return's variance."""
+    policy = MLPPolicy.from_layers([(np.zeros((1, 1)), np.full(1, 5.0))], log_std=np.zeros(1))
+    result = varkit.decompose(policy, lambda: ActionIsReward(10), baseline="mlp", budget=50_000)
+    assert result["removed"].sel(signal="return", baseline="action", against="state", stat="high") < 0.1
 
 
 def test_a_torch_module_in_a_gymnasium_environment():

@@ -22,10 +22,12 @@ class NeuralActionBaseline:
     regressor: Regressor = field(default_factory=Regressor)
     linearized: bool = False
     """Q-Prop's form: use only the tangent of phi at the mean action, whose correction is exact."""
+    timed: bool = True
+    """Turn off beside a state baseline that cannot see the time, or its gain would pass for the action's."""
 
     def fit(self, steps: Steps, rng: np.random.Generator) -> "NeuralActionBaseline":
         family = steps.policy.family
-        inputs = _state(steps.observations, steps.times)
+        inputs = self._state(steps.observations, steps.times)
         if isinstance(family, Categorical):
             heads = np.eye(family.size)[steps.actions]
         else:
@@ -36,7 +38,7 @@ class NeuralActionBaseline:
     def control(
         self, policy: Policy, observations: np.ndarray, times: np.ndarray, actions: np.ndarray
     ) -> Control:
-        family, outputs, state = policy.family, policy.outputs(observations), _state(observations, times)
+        family, outputs, state = policy.family, policy.outputs(observations), self._state(observations, times)
         if isinstance(family, Gaussian):
             return self._gaussian(family, outputs, state, actions)
         each_action = np.broadcast_to(np.eye(family.size)[:, None], (family.size, *outputs.shape))
@@ -55,6 +57,5 @@ class NeuralActionBaseline:
         values = self.regressor.predict(inputs, np.ones((len(z), 1))) + (slope * (z - at)).sum(1)
         return Control(values, np.hstack([slope / std, slope * at]))
 
-
-def _state(observations: np.ndarray, times: np.ndarray) -> np.ndarray:
-    return np.concatenate([observations, times[:, None]], axis=1, dtype=np.float32)
+    def _state(self, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return np.concatenate([observations, self.timed * times[:, None]], axis=1, dtype=np.float32)

@@ -57,7 +57,9 @@ def build_estimator(config: TrainConfig) -> PolicyGradient:
         "horizon": NeuralBaseline(regressor, horizon_aware=True),
         "optimal": NeuralBaseline(regressor, horizon_aware=True, score_weighted=True),
     }
-    action = NeuralActionBaseline(regressor, linearized=config.action_baseline == "q-prop")
+    action = NeuralActionBaseline(
+        regressor, linearized=config.action_baseline == "q-prop", timed=config.baseline != "mlp"
+    )
     usual_lambda = 0.95 if config.baseline in VALUE_FUNCTIONS else 1.0
     return PolicyGradient(
         baseline=baselines[config.baseline],

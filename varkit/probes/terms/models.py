@@ -66,5 +66,5 @@ def fit_models(
             )
         left = replace(steps, targets=signal - state.predict(steps.observations, steps.times))
         states.append(state)
-        actions.append((action_baseline or NeuralActionBaseline(lighter)).fit(left, rng))
+        actions.append((action_baseline or NeuralActionBaseline(lighter, timed=aware)).fit(left, rng))
     return replace(models, states=tuple(states), actions=tuple(actions))
