@@ -15,7 +15,7 @@ SERIES = {
     "trajectory": ("none", "trajectory", "trajectory"),
     "action, no baseline": ("none", "action", "action_none"),
     "action, learned b(s)": ("state", "action", "action_learned_state"),
-    "action, learned φ(s, a)": ("action", "action", "action_learned_action"),
+    "action, learned φ(s, a)": ("action", "action", None),
     "action, ideal V(s)": ("ideal-state", "action", None),
     "state": ("none", "state", None),
 }
