@@ -17,9 +17,11 @@ RUN = SMALL_RUN | {"baseline": "mlp", "action_baseline": "q-prop", "baseline_upd
 RUN |= {"probe_every": 3, "probes": ["compare"], "probe_replicates": 30, "probe_folds": [2]}
 
 STOPPED = """
-import os, sys
+import os, signal, sys
 from varkit.cli import main
 
+# A shell's background job inherits SIGINT as ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 writes, fsync = 0, os.fsync
 
 def stop_in_a_write(file):
