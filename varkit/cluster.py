@@ -21,8 +21,19 @@ from varkit.threads import available_cores
 LOOPBACK = "127.0.0.1"
 MAX_WORKERS = 1024
 CONNECT_SECONDS = 10
-WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": 1, "MKL_NUM_THREADS": 1, "OPENBLAS_NUM_THREADS": 1}
-"""Dask's own, less MALLOC_TRIM_THRESHOLD_, under which a worker spends half its time in page faults."""
+LOCAL_SETTINGS = {
+    # Dask's own, less MALLOC_TRIM_THRESHOLD_, under which a worker spends half its time in page faults.
+    "distributed.nanny.pre-spawn-environ": {
+        "OMP_NUM_THREADS": 1,
+        "MKL_NUM_THREADS": 1,
+        "OPENBLAS_NUM_THREADS": 1,
+    },
+    # These monitors feed a dashboard that is not served, and take the GIL from the work all the time.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.tick.interval": "500ms",
+}
 
 
 @dataclass(frozen=True)
@@ -119,7 +130,7 @@ def _local_cluster(count: int) -> Iterator[distributed.LocalCluster]:
     environment = dict(os.environ)
     try:
         with (
-            dask.config.set({"distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT}),
+            dask.config.set(LOCAL_SETTINGS),
             # Dask's HTTP servers listen on every interface unless each is given an address.
             distributed.LocalCluster(
                 n_workers=count,
