@@ -30,7 +30,7 @@ PUBLISHED = {
 
 
 def _table(context: Context, number: int) -> tuple[xr.Dataset, list[list]]:
-    """A table's learning curves and its CSV rows. A cell is blank until all its seeds are run."""
+    """A table's runs with their summary, and its CSV rows. A cell is blank until all its seeds are run."""
     name = f"kfold_table{number}"
     quick = {
         "grid": {
@@ -45,34 +45,44 @@ def _table(context: Context, number: int) -> tuple[xr.Dataset, list[list]]:
     left_out = [
         x for x, config in runs.items() if number != 6 and (number, task(config.env)) != (4, "Hopper")
     ]
-    study = context.records(name, ["episode_return"], quick, left_out)
+    study = context.records(name, ["episode_return", "line_search"], quick, left_out)
     study = study if "algo" in study.dims else study.expand_dims(algo=[settings["algo"]])
-    summary, rows = varkit.summarize(study), []
-    for algo, env, folds in np.ndindex(*(summary.sizes[dim] for dim in ("algo", "env", "folds"))):
-        cell = summary.isel(algo=algo, env=env, folds=folds)
-        values = (
-            [float(cell["mean"][0]), float(cell["std"])] if cell["seeds"] == cell["planned"] else [None] * 2
-        )
-        method = [cell["algo"].item(), settings.get("average", "gradient"), settings.get("batch_steps", 5000)]
-        rows.append([number, *method, task(cell["env"].item()), cell["folds"].item(), *values])
-    return study.assign_coords(env=list(map(task, study["env"].values))), rows
+    study = study.assign_coords(env=list(map(task, study["env"].values)))
+    summary = varkit.summarize(study)
+    summary = summary[["mean", "std", "difference"]].where(summary["seeds"] == summary["planned"])
+    method = settings.get("average", "gradient"), settings.get("batch_steps", 5000)
+    cells = summary[["mean", "std"]].isel(stat=0, drop=True).to_dataframe(["algo", "env", "folds"])
+    rows = [[number, algo, *method, env, k, mean, std] for (algo, env, k), mean, std in cells.itertuples()]
+    return study.drop_vars(["run", "status"]).assign(summary).expand_dims(table=[number]), rows
+
+
+def _agreement(tables: xr.Dataset) -> xr.DataArray:
+    p = xr.full_like(tables["std"], np.nan).assign_attrs(long_name="Welch's p against the paper", units="1")
+    cells = tables[["mean", "std"]].isel(stat=0).to_dataframe(["table", "algo", "env", "folds"]).dropna()
+    for (table, algo, env, k), cell in cells.iterrows():
+        if published := PUBLISHED.get((table, algo, env)):
+            test = stats.ttest_ind_from_stats(
+                cell["mean"], cell["std"], SEEDS, *published[FOLDS.index(k)], SEEDS, equal_var=False
+            )
+            p.loc[{"table": table, "algo": algo, "env": env, "folds": k}] = test.pvalue
+    return p
 
 
 def measure(context: Context) -> xr.Dataset:
     studies, rows = zip(*(_table(context, number) for number in range(2, 7)), strict=True)
     frame = pd.DataFrame([row for table in rows for row in table], columns=COLUMNS)
     frame.to_csv(context.results / "kfold_tables.csv", index=False, float_format="%.1f")
-    curves = [
-        x[["episode_return"]].expand_dims(table=[n])
-        for n, x in enumerate(studies, 2)
-        if "episode_return" in x
-    ]
-    scores = xr.concat(curves, "table", join="outer")["episode_return"]
-    figure_2 = {"hopper": (4, "trpo", "Hopper"), "walker": (6, "tnpg", "Walker")}
-    variables = {"score": scores.mean("iteration")}
-    for name, place in figure_2.items():
+    tables = xr.concat([x for x in studies if "episode_return" in x], "table", join="outer")
+    returns, outcomes = tables["episode_return"], tables["line_search"]
+    variables = {
+        "score": returns.mean("iteration"),
+        "refused": (outcomes > 0).where(outcomes.notnull()).mean("iteration"),
+        "difference": tables["difference"],
+        "p": _agreement(tables),
+    }
+    for name, place in {"hopper": (4, "trpo", "Hopper"), "walker": (6, "tnpg", "Walker")}.items():
         chosen = dict(zip(("table", "algo", "env"), place, strict=True))
-        variables[name] = scores.reindex({key: [x] for key, x in chosen.items()}).sel(chosen, drop=True)
+        variables[name] = returns.reindex({key: [x] for key, x in chosen.items()}).sel(chosen, drop=True)
     return xr.Dataset(variables, attrs=studies[-1].attrs)
 
 
@@ -108,6 +118,7 @@ def _figure_2(result: xr.Dataset) -> Figure:
         if result[name].isnull().all():
             ax.text(0.5, 0.5, "not run", ha="center", transform=ax.transAxes)
         ax.set(title=title, xlabel="iteration", ylabel="mean return (reward)")
+    ax.fill_between([], [], color="0.8", label="95% interval over seeds")
     legend(figure)
     return figure
 
