@@ -9,14 +9,14 @@ from pathlib import Path
 
 import varkit
 from analyses import NAMES
-from analyses.common import HERE, Context
+from analyses.common import HERE, Context, save_extract
 from varkit.plots import save_figure, styled
 
 
 def execute(action: str, name: str, context: Context, figures: Path) -> list[Path]:
     study, path = import_module(f"analyses.{name}"), context.results / f"{name}.nc"
     if action != "draw":
-        varkit.save(study.measure(context), path)
+        save_extract(study.measure(context), path)
     if not path.exists():
         return []
     with styled():

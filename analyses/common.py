@@ -59,7 +59,7 @@ class Context:
         records = records.assign(run=study["run"], status=study["status"].where(~complete, "complete"))
         records.attrs = study.attrs
         if complete.any():
-            varkit.save(records, path)
+            save_extract(records, path)
         return records
 
     def checkpoint(self, name: str, run: xr.Dataset, iteration: int) -> Path:
@@ -73,6 +73,12 @@ class Context:
             with varkit.workers(scheduler=self.scheduler) as mapper:
                 varkit.save(probe(*arguments, mapper=mapper, **options), path)
         return varkit.load(path)
+
+
+def save_extract(result: xr.Dataset, path: Path) -> None:
+    """Without `simulator_steps`, which would count only the runs that the work folder holds just now."""
+    attrs = {key: x for key, x in result.attrs.items() if key != "simulator_steps"}
+    varkit.save(result.drop_attrs(deep=False).assign_attrs(attrs), path)
 
 
 def task(env: str) -> str:

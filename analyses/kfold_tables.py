@@ -49,7 +49,7 @@ def _table(context: Context, number: int) -> tuple[xr.Dataset, list[list]]:
     study = study if "algo" in study.dims else study.expand_dims(algo=[settings["algo"]])
     study = study.assign_coords(env=list(map(task, study["env"].values)))
     summary = varkit.summarize(study)
-    summary = summary[["mean", "std", "difference"]].where(summary["seeds"] == summary["planned"])
+    summary = summary[["mean", "std", "seeds", "difference"]].where(summary["seeds"] == summary["planned"])
     method = settings.get("average", "gradient"), settings.get("batch_steps", 5000)
     cells = summary[["mean", "std"]].isel(stat=0, drop=True).to_dataframe(["algo", "env", "folds"])
     rows = [[number, algo, *method, env, k, mean, std] for (algo, env, k), mean, std in cells.itertuples()]
@@ -58,12 +58,10 @@ def _table(context: Context, number: int) -> tuple[xr.Dataset, list[list]]:
 
 def _agreement(tables: xr.Dataset) -> xr.DataArray:
     p = xr.full_like(tables["std"], np.nan).assign_attrs(long_name="Welch's p against the paper", units="1")
-    cells = tables[["mean", "std"]].isel(stat=0).to_dataframe(["table", "algo", "env", "folds"]).dropna()
-    for (table, algo, env, k), cell in cells.iterrows():
+    cells = tables[["mean", "std", "seeds"]].isel(stat=0, drop=True)
+    for (table, algo, env, k), ours in cells.to_dataframe(["table", "algo", "env", "folds"]).iterrows():
         if published := PUBLISHED.get((table, algo, env)):
-            test = stats.ttest_ind_from_stats(
-                cell["mean"], cell["std"], SEEDS, *published[FOLDS.index(k)], SEEDS, equal_var=False
-            )
+            test = stats.ttest_ind_from_stats(*ours, *published[FOLDS.index(k)], SEEDS, equal_var=False)
             p.loc[{"table": table, "algo": algo, "env": env, "folds": k}] = test.pvalue
     return p
 
@@ -74,9 +72,10 @@ def measure(context: Context) -> xr.Dataset:
     frame.to_csv(context.results / "kfold_tables.csv", index=False, float_format="%.1f")
     tables = xr.concat([x for x in studies if "episode_return" in x], "table", join="outer")
     returns, outcomes = tables["episode_return"], tables["line_search"]
+    refused = (outcomes > 0).where(outcomes.notnull()).mean("iteration")
     variables = {
-        "score": returns.mean("iteration"),
-        "refused": (outcomes > 0).where(outcomes.notnull()).mean("iteration"),
+        "score": returns.mean("iteration").assign_attrs(long_name="mean return over iterations"),
+        "refused": refused.assign_attrs(long_name="share of the steps that were refused", units="1"),
         "difference": tables["difference"],
         "p": _agreement(tables),
     }
@@ -105,6 +104,7 @@ def _beside_the_paper(result: xr.Dataset) -> Figure:
         ax.set(title=f"{algo.upper()}, {name}")
     for ax in axes[:, 0]:
         ax.set(ylabel="mean return (reward)")
+    ax.plot([], [], "|", color="0.4", markersize=10, markeredgewidth=1, label="95% interval over seeds")
     legend(figure)
     return figure
 
@@ -115,8 +115,6 @@ def _figure_2(result: xr.Dataset) -> Figure:
     for ax, (name, title) in zip(axes[0], titles.items(), strict=True):
         for index, runs in enumerate(result[name].transpose("folds", ...)):
             draw_band(ax, runs, f"K={runs['folds'].item()}", index)
-        if result[name].isnull().all():
-            ax.text(0.5, 0.5, "not run", ha="center", transform=ax.transAxes)
         ax.set(title=title, xlabel="iteration", ylabel="mean return (reward)")
     ax.fill_between([], [], color="0.8", label="95% interval over seeds")
     legend(figure)
