@@ -8,6 +8,7 @@ from analyses.common import Context, task
 from varkit.plots import draw_intervals, legend, panels
 
 STAGES = {"start": 3, "early": 25, "midway": 250, "late": 500}
+"""At the start returns still change fast, so a lagged baseline should do worst there."""
 FOLDS, REPLICATES = (1, 2, 4, 8), 60
 ROWS = {"same-batch": "same_batch=true"} | {f"K={k}": f"folds={k}" for k in FOLDS}
 BASELINES = {
@@ -27,12 +28,12 @@ def _labels(baseline: str, updates: int) -> list[str]:
     )
 
 
-def _at(context: Context, name: str, run: xr.Dataset, iteration: int) -> xr.Dataset:
+def _at(context: Context, run: xr.Dataset, iteration: int) -> xr.Dataset:
     labels = {x: _labels(x, 1 if context.quick else 200) for x in BASELINES}
     result = context.once(
         f"kfold_variance/{task(run['env'].item())}-{iteration}",
         varkit.compare,
-        context.checkpoint(name, run, iteration),
+        context.checkpoint("kfold_variance", run, iteration),
         episodes=max(int(run["episodes"].sel(iteration=iteration)), *FOLDS),
         replicates=30 if context.quick else REPLICATES,
         folds=FOLDS,
@@ -51,13 +52,8 @@ def _at(context: Context, name: str, run: xr.Dataset, iteration: int) -> xr.Data
 def measure(context: Context) -> xr.Dataset:
     quick = {"grid": {"env": ["varkit/RllabCheetah-v0"]}}
     stages = {"late": 2} if context.quick else STAGES
-    names = {stage: "kfold_start" if stage == "start" else "kfold_variance" for stage in stages}
-    studies = {name: context.sweep(name, quick) for name in sorted(set(names.values()))}
-    study = studies["kfold_variance"]
-    grid = [
-        [_at(context, names[stage], studies[names[stage]].sel(env=env), i) for stage, i in stages.items()]
-        for env in study["env"].values
-    ]
+    study = context.sweep("kfold_variance", quick)
+    grid = [[_at(context, study.sel(env=env), i) for i in stages.values()] for env in study["env"].values]
     result = xr.concat([xr.concat(row, "stage") for row in grid], "task")
     coords = {
         "task": list(map(task, study["env"].values)),
