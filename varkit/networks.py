@@ -77,9 +77,10 @@ class Network:
         return [slice(start, stop) for start, stop in pairwise(ends)]
 
     def layers(self, parameters: np.ndarray) -> Layers:
-        """Views into the flat vector."""
-        blocks = (parameters[span].reshape(-1, n) for span, n in zip(self.spans, self.sizes[1:], strict=True))
-        return [(block[:-1], block[-1]) for block in blocks]
+        """Views into the flat vector. A stack of vectors (forks, n) gives layers for inputs (forks, ., .)."""
+        stack, sizes = parameters.shape[:-1], zip(self.spans, self.sizes[1:], strict=True)
+        blocks = (parameters[..., span].reshape(*stack, -1, n) for span, n in sizes)
+        return [(block[..., :-1, :], block[:, -1:] if stack else block[-1]) for block in blocks]
 
     def initial(self, rng: np.random.Generator, output_gain: float) -> np.ndarray:
         """Glorot-uniform weights, the last layer's multiplied by `output_gain`, and zero biases."""
@@ -111,7 +112,7 @@ def backward(layers: Layers, tape: Tape, cotangent: np.ndarray) -> list[np.ndarr
     """Carry a cotangent (..., n, outputs) back to each layer's pre-activation, first layer first."""
     deltas = [cotangent]
     for (weight, _), slope in zip(layers[:0:-1], tape.slopes[::-1], strict=True):
-        delta = deltas[-1] @ weight.T
+        delta = deltas[-1] @ weight.mT
         delta *= slope
         deltas.append(delta)
     return deltas[::-1]
@@ -119,10 +120,10 @@ def backward(layers: Layers, tape: Tape, cotangent: np.ndarray) -> list[np.ndarr
 
 def pullback(layers: Layers, tape: Tape, cotangent: np.ndarray) -> np.ndarray:
     """The flat gradient (..., parameters) of sum(cotangent * outputs)."""
-    ones = np.ones(len(tape.outputs), cotangent.dtype)
+    ones = np.ones(tape.outputs.shape[-2], cotangent.dtype)
     parts = []
     for x, delta in zip(tape.inputs, backward(layers, tape, cotangent), strict=True):
-        parts += [(x.T @ delta).reshape(*cotangent.shape[:-2], -1), ones @ delta]
+        parts += [(x.mT @ delta).reshape(*cotangent.shape[:-2], -1), ones @ delta]
     return np.concatenate(parts, axis=-1)
 
 

@@ -99,6 +99,7 @@ class Checkpoint(Iterate):
             previous_policy=self.previous_policy,
             estimator=estimator,
             training=config,
+            learner=self,
         )
 
 

@@ -10,6 +10,8 @@ from varkit.episodes.streams import Batching
 from varkit.estimators import PolicyGradient
 from varkit.policies import MLPPolicy, Policy
 from varkit.simulators import EnvSource, EnvSpec
+from varkit.updates import Iterate
+from varkit.updates.streamed.learner import Learner, Unforkable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,6 +62,8 @@ class Agent:
     """What the user should know about how the agent was read, such as a retired id that was mapped."""
     batching: Batching | None = None
     """How the agent's library forms a batch. None for a varkit run, whose batches are whole episodes."""
+    learner: Learner | Iterate | Unforkable | None = None
+    """What a trial needs to train it on: its settings, critic, optimiser state and running statistics."""
 
     def __post_init__(self) -> None:
         # `env` may be a whole spec. Its parts then go to their own fields, where `replace` can change each.

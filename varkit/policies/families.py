@@ -18,7 +18,8 @@ class Family(Protocol):
     """A distribution over actions, as pure functions of a policy's k outputs eta.
 
     Outputs are (..., k), and leading axes broadcast. Actions are floats (..., size), or whole numbers (...,)
-    counted from 0. A family of the latter kind is `Enumerable`.
+    counted from 0. A family of the latter kind is `Enumerable`. Training with an entropy bonus also needs
+    `entropy_gradient(outputs)`, the derivative (..., k) of the entropy with respect to eta.
     """
 
     @property
@@ -102,6 +103,9 @@ class Gaussian:
         _, std = self.split(outputs)
         return np.concatenate([change[..., : self.size] / std**2, 2 * change[..., self.size :]], axis=-1)
 
+    def entropy_gradient(self, outputs: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(np.repeat([0.0, 1.0], self.size), outputs.shape)
+
 
 @dataclass(frozen=True)
 class Categorical:
@@ -143,6 +147,9 @@ class Categorical:
     def fisher(self, outputs: np.ndarray, change: np.ndarray) -> np.ndarray:
         p = self.probabilities(outputs)
         return p * (change - (p * change).sum(-1, keepdims=True))
+
+    def entropy_gradient(self, outputs: np.ndarray) -> np.ndarray:
+        return -self.fisher(outputs, np.maximum(outputs, np.finfo(np.float32).min))
 
 
 def family_of(action_space: spaces.Space) -> Family:

@@ -77,7 +77,13 @@ class ProblemSimulator:
         self._offsets = places.reshape(dynamics.draws, horizon + 1) * np.uint64(0x9E3779B97F4A7C15)
 
     def reset(self, seeds: np.ndarray) -> np.ndarray:
-        slots = self._seed(seeds)
+        return self._start(self._seed(seeds))
+
+    def restart(self, slots: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        self._keys[slots] = _mix(np.array(seeds, np.uint64))
+        return self._start(slots)
+
+    def _start(self, slots: np.ndarray | slice) -> np.ndarray:
         self._times[slots] = 0
         self._states[slots] = self._dynamics.start(self._uniforms(self._keys[slots], self._times[slots]))
         return self._dynamics.observe(self._states[slots])

@@ -32,7 +32,8 @@ class Simulator(Protocol):
 
     What a slot does depends only on its seed or snapshot and on its actions: not on the slot's number,
     its earlier use, the other slots or the number of threads. A simulator may also have any of the
-    attributes of `Traits`.
+    attributes of `Traits`. For a trial on streams it needs `restart(slots, seeds)` too, which is `reset` for
+    some of the slots that the last `reset` filled, and leaves the others running.
     """
 
     name: str
@@ -111,3 +112,10 @@ class Traits(NamedTuple):
 
 def traits_of(simulator: Simulator) -> Traits:
     return Traits._make(getattr(simulator, name, default) for name, default in Traits._field_defaults.items())
+
+
+def restart(simulator: Simulator, slots: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The first observations of new episodes in these slots, while the others run on."""
+    if not hasattr(simulator, "restart"):
+        raise UsageError(f"{simulator.name} has no restart(slots, seeds), which training on streams needs")
+    return simulator.restart(slots, seeds)

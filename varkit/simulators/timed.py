@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from varkit.simulators.protocol import Simulator, Transition, traits_of
+from varkit.simulators.protocol import Simulator, Transition, restart, traits_of
 
 
 class TimedSimulator:
@@ -50,6 +50,10 @@ class TimedSimulator:
 
     def reset(self, seeds: np.ndarray) -> np.ndarray:
         return self._start(self.inner.reset(seeds), np.zeros(len(seeds), np.int64))
+
+    def restart(self, slots: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        self._elapsed[slots] = 0
+        return self._observe(restart(self.inner, slots, seeds), self._elapsed[slots])
 
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Transition:
         observations, rewards, terminated, truncated = self.inner.step(slots, actions)

@@ -200,12 +200,15 @@ class GeneralSimulator:
         return flat_observations(self._space, observations, self.observation_size, self._dtype)
 
     def reset(self, seeds: np.ndarray) -> np.ndarray:
-        count = len(seeds)
-        self._claim(count)
-        starts = np.asarray(seeds).tolist()
-        observations = self._flatten(self._settled(lambda: list(map(self._start, range(count), starts))))
-        self._histories[:count] = [[seed] for seed in starts]
-        self._observations[:count], self._elapsed[:count] = observations, 0
+        self._claim(len(seeds))
+        return self.restart(np.arange(len(seeds)), seeds)
+
+    def restart(self, slots: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        numbers, starts = slots.tolist(), np.asarray(seeds).tolist()
+        observations = self._flatten(self._settled(lambda: list(map(self._start, numbers, starts))))
+        for slot, seed in zip(numbers, starts, strict=True):
+            self._histories[slot] = [seed]
+        self._observations[slots], self._elapsed[slots] = observations, 0
         return observations
 
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Transition:

@@ -64,24 +64,27 @@ class BatchedSimulator:
         return slice(count)
 
     def reset(self, seeds: np.ndarray) -> np.ndarray:
+        self._claim(len(seeds))
+        return self.restart(np.arange(len(seeds)), seeds)
+
+    def restart(self, slots: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         task, model = self._task, self._model
-        rows, slots = self._claim(len(seeds)), np.arange(len(seeds))
         if not len(seeds):
             return np.empty((0, self.observation_size))
         self._batch.reset(slots, stage=0)
-        data = {name: field[rows] for name, field in self._fields.items()}
-        qpos, qvel, nq, nv = data["qpos"], data["qvel"], model.nq, model.nv
-        for slot, seed in enumerate(np.asarray(seeds).tolist()):
+        qpos, qvel, nq, nv = self._fields["qpos"], self._fields["qvel"], model.nq, model.nv
+        for slot, seed in zip(slots.tolist(), np.asarray(seeds).tolist(), strict=True):
             rng = np.random.default_rng(seed)
             qpos[slot] += task.position_noise(rng, nq)
             qvel[slot] = task.velocity_noise(rng, nv)
         if task.outputs:
             self._batch.forward(slots)
         if task.contact_forces:
-            data["cfrc_ext"][:] = 0.0
-        self._observations[rows] = observations = task.observe(data)
-        self._positions[rows] = task.forward(data, model)
-        self._elapsed[rows] = 0
+            self._fields["cfrc_ext"][slots] = 0.0
+        data = {name: field[slots] for name, field in self._fields.items()}
+        self._observations[slots] = observations = task.observe(data)
+        self._positions[slots] = task.forward(data, model)
+        self._elapsed[slots] = 0
         return observations
 
     def step(self, slots: np.ndarray, actions: np.ndarray) -> Transition:
