@@ -164,17 +164,8 @@ def test_no_other_action_space_is_read_as_gaussian(space):
     class Own(ActionIsReward):
         action_space = space
 
-    with pytest.raises(varkit.UsageError, match=type(space).__name__):
+    with pytest.raises(varkit.UsageError, match=r"Box of floats|has actions Gaussian"):
         varkit.compare(UNIT_GAUSSIAN, Own)
-
-
-def test_several_categoricals_are_refused_by_name():
-    class Heads(nn.Linear):
-        def forward(self, x):
-            return distributions.Categorical(logits=super().forward(x).reshape(-1, 2, 2))
-
-    with pytest.raises(varkit.UsageError, match="MultiDiscrete"):
-        ModulePolicy.wrap(Heads(3, 4), X)
 
 
 def narrow(mean, std):

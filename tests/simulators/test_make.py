@@ -132,7 +132,7 @@ ONE = Walk()
         (lambda: wrappers.TimeLimit(ONE, 5), 5, "the same Walk each time"),
         (lambda: None, 5, "must return a gymnasium.Env"),
         (None, 5, "must be a Gymnasium id"),
-        (with_spaces(action_space=spaces.MultiDiscrete([2, 2])), 5, "action space MultiDiscrete"),
+        (with_spaces(action_space=spaces.Text(3)), 5, "action space Text"),
         (with_spaces(action_space=spaces.Box(0, 3, (1,), int)), 5, "Box of floats"),
         (with_spaces(observation_space=spaces.Dict(a=spaces.Box(0, 1, (84, 84)))), 5, "image observations"),
         (with_spaces(observation_space=spaces.Sequence(spaces.Discrete(2))), 5, "does not flatten"),

@@ -44,7 +44,9 @@ def draw(family: Family, outputs: np.ndarray, noise: np.ndarray, times: np.ndarr
     """`act`, from the policy's outputs."""
     actions = family.sample(outputs, noise)
     # A logit of minus infinity is a masked action, so only the largest has to be finite.
-    _require_finite(outputs.max(axis=1) if actions.ndim == 1 else actions, "the policy's output", times)
+    _require_finite(
+        actions if actions.dtype.kind == "f" else outputs.max(axis=1), "the policy's output", times
+    )
     return actions
 
 

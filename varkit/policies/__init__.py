@@ -1,6 +1,8 @@
 """Policies: a network that maps observations to the parameters of a distribution over actions."""
 
-from varkit.policies.families import Categorical, Enumerable, Family, Gaussian, family_of, is_enumerable
+from varkit.policies.catalog import family_of
+from varkit.policies.factored import MultiBernoulli, MultiCategorical
+from varkit.policies.families import Categorical, Enumerable, Family, Gaussian, is_enumerable
 from varkit.policies.mlp import MLPPolicy
 from varkit.policies.protocol import Jacobian, Policy, Trainable
 
@@ -11,6 +13,8 @@ __all__ = [
     "Gaussian",
     "Jacobian",
     "MLPPolicy",
+    "MultiBernoulli",
+    "MultiCategorical",
     "Policy",
     "Trainable",
     "family_of",

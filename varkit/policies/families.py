@@ -17,14 +17,15 @@ larger terms and has their rounding, so its size counts as at least LEAST_SCALE.
 class Family(Protocol):
     """A distribution over actions, as pure functions of a policy's k outputs eta.
 
-    Outputs are (..., k), and leading axes broadcast. Actions are floats (..., size), or whole numbers (...,)
-    counted from 0. A family of the latter kind is `Enumerable`. Training with an entropy bonus also needs
-    `entropy_gradient(outputs)`, the derivative (..., k) of the entropy with respect to eta.
+    Outputs are (..., k), and leading axes broadcast. Actions are floats (..., size), or whole numbers counted
+    from 0: one choice (...,), which makes the family `Enumerable`, or several (..., choices). Training with
+    an entropy bonus also needs `entropy_gradient(outputs)`, the derivative (..., k) of the entropy with
+    respect to eta.
     """
 
     @property
     def size(self) -> int:
-        """The length of a continuous action, or the number of discrete ones."""
+        """The length of a continuous action, the number of discrete ones, or all the choices' logits."""
 
     def fits(self, action_space: spaces.Space) -> bool:
         """Whether its actions are those of this space, before any clipping."""
@@ -66,7 +67,7 @@ class Gaussian:
     size: int
 
     def fits(self, action_space: spaces.Space) -> bool:
-        return self == family_of(action_space)
+        return floats_of(action_space) == self.size
 
     def split(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the standard deviation."""
@@ -101,7 +102,8 @@ class Gaussian:
 
     def fisher(self, outputs: np.ndarray, change: np.ndarray) -> np.ndarray:
         _, std = self.split(outputs)
-        return np.concatenate([change[..., : self.size] / std**2, 2 * change[..., self.size :]], axis=-1)
+        parts = np.broadcast_arrays(change[..., : self.size] / std**2, 2 * change[..., self.size :])
+        return np.concatenate(parts, axis=-1)
 
     def entropy_gradient(self, outputs: np.ndarray) -> np.ndarray:
         return np.broadcast_to(np.repeat([0.0, 1.0], self.size), outputs.shape)
@@ -114,7 +116,7 @@ class Categorical:
     size: int
 
     def fits(self, action_space: spaces.Space) -> bool:
-        return self == family_of(action_space)
+        return choices_of(action_space) == (self.size,)
 
     def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
         """Gumbel noise: branches that share it mostly agree wherever their logits are close."""
@@ -152,10 +154,16 @@ class Categorical:
         return -self.fisher(outputs, np.maximum(outputs, np.finfo(np.float32).min))
 
 
-def family_of(action_space: spaces.Space) -> Family:
-    """The family that a new policy takes for this space."""
+def floats_of(action_space: spaces.Space) -> int:
+    """The length of an action in a Box of floats, and 0 for any other space."""
+    continuous = isinstance(action_space, spaces.Box) and np.issubdtype(action_space.dtype, np.floating)
+    return int(spaces.flatdim(action_space)) if continuous else 0
+
+
+def choices_of(action_space: spaces.Space) -> tuple[int, ...]:
+    """The number of options in each choice that makes up a discrete action; empty for any other space."""
     if isinstance(action_space, spaces.Discrete):
-        return Categorical(int(action_space.n))
-    if isinstance(action_space, spaces.Box) and np.issubdtype(action_space.dtype, np.floating):
-        return Gaussian(int(np.prod(action_space.shape)))
-    raise UsageError(f"the action space is {action_space}; varkit needs Discrete, or a Box of floats")
+        return (int(action_space.n),)
+    if isinstance(action_space, spaces.MultiDiscrete):
+        return tuple(action_space.nvec.ravel().tolist())
+    return (2,) * int(np.prod(action_space.shape)) if isinstance(action_space, spaces.MultiBinary) else ()

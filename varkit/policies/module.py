@@ -14,7 +14,8 @@ from torch import Tensor, distributions, func, nn
 
 from varkit.core.errors import UsageError
 from varkit.core.threads import chunks
-from varkit.policies.families import Categorical, Family, Gaussian
+from varkit.policies.distributions import family_for, outputs_of
+from varkit.policies.families import Family
 
 ROWS = 4096
 GRADIENT_FLOATS = 4_000_000
@@ -30,25 +31,6 @@ def _unvalidated() -> Iterator[None]:
         yield
     finally:
         distributions.Distribution.set_default_validate_args(before)
-
-
-def _read(distribution: object) -> tuple[Tensor, Family]:
-    if type(distribution) is distributions.Independent:
-        distribution = distribution.base_dist
-    if type(distribution) is distributions.Categorical:
-        if len(shape := distribution.batch_shape) > 1 and shape[1:].numel() > 1:
-            raise UsageError(
-                f"the policy returns {shape[1:].numel()} Categoricals for each observation, as for a "
-                "MultiDiscrete action space; varkit needs Discrete, or a Box of floats"
-            )
-        return distribution.logits, Categorical(distribution.logits.shape[-1])
-    if type(distribution) is distributions.Normal:
-        mean, std = (x.reshape(len(x), -1) for x in (distribution.loc, distribution.scale))
-        return torch.cat([mean, std.log()], dim=1), Gaussian(mean.shape[1])
-    raise UsageError(
-        f"the policy returns a {type(distribution).__name__}; it must return a Categorical, a Normal or an "
-        "Independent(Normal) from torch.distributions"
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +55,7 @@ class ModulePolicy:
         before = deepcopy(module.state_dict())
         with _unvalidated(), torch.enable_grad(), torch.random.fork_rng(devices=[]):
             try:
-                (outputs, family), (alone, _) = _read(module(x)), _read(module(x[:1]))
+                family, outputs, alone = family_for(d := module(x)), outputs_of(d), outputs_of(module(x[:1]))
             except (RuntimeError, IndexError, TypeError) as error:
                 raise UsageError(
                     f"the policy fails on observations of shape {tuple(x.shape)}: {error}"
@@ -119,12 +101,12 @@ class ModulePolicy:
 
     def apply(self, tensors: dict[str, Tensor], x: Tensor) -> Tensor:
         with _unvalidated():
-            return _read(func.functional_call(self.module, tensors, (x,)))[0]
+            return outputs_of(func.functional_call(self.module, tensors, (x,)))
 
     def outputs(self, observations: np.ndarray) -> np.ndarray:
         with _unvalidated(), torch.no_grad():
             parts = torch.tensor(observations, dtype=torch.float32).split(ROWS)
-            return np.concatenate([_read(self.module(x))[0].numpy() for x in parts])
+            return np.concatenate([outputs_of(self.module(x)).numpy() for x in parts])
 
     def linearize(self, observations: np.ndarray, threads: int = 1) -> "ModuleJacobian":
         return ModuleJacobian(

@@ -40,7 +40,7 @@ class FiniteDynamics:
         self, states: np.ndarray, actions: np.ndarray, uniforms: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         size = len(self.initial)
-        pairs = np.ravel_multi_index((states, actions), self.transitions.shape[:2])
+        pairs = np.ravel_multi_index((states, actions.ravel()), self.transitions.shape[:2])
         outcomes = (self._thresholds.take(pairs, axis=1) <= uniforms[0]).sum(0)
         rewards = self.rewards.take(pairs * (size + 1) + outcomes) + self.reward_std * ndtri(uniforms[1])
         terminated = outcomes == size

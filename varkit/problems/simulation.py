@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from varkit.core.errors import UsageError
 from varkit.simulators.protocol import Transition
+from varkit.simulators.spaces import ActionSpace
 
 
 class Dynamics(Protocol):
@@ -64,6 +65,7 @@ class ProblemSimulator:
     replays = False
 
     def __init__(self, name: str, dynamics: Dynamics, horizon: int) -> None:
+        self.action_space: ActionSpace
         state_space, self.action_space = dynamics.make_spaces()
         self.name, self.horizon, self.steps = name, horizon, 0
         self.observation_size = spaces.flatdim(state_space)

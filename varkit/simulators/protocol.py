@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
-from gymnasium import spaces
 
 from varkit.core.errors import UsageError
+from varkit.simulators.spaces import ActionSpace
 
 
 class NotRestorable(UsageError):
@@ -40,7 +40,7 @@ class Simulator(Protocol):
     """What messages and results call the environment."""
     observation_size: int
     """The length of one flattened observation."""
-    action_space: spaces.Box | spaces.Discrete
+    action_space: ActionSpace
     """The actions of one slot."""
     horizon: int
     """The most steps in an episode."""

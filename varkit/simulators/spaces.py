@@ -8,6 +8,8 @@ from gymnasium import spaces
 
 from varkit.core.errors import UsageError
 
+ActionSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+
 
 def _is_image(space: spaces.Space) -> bool:
     if isinstance(space, spaces.Dict | spaces.Tuple):
@@ -19,9 +21,12 @@ def _is_image(space: spaces.Space) -> bool:
 
 
 def check_spaces(name: str, observations: spaces.Space, actions: spaces.Space) -> None:
-    continuous = isinstance(actions, spaces.Box) and np.issubdtype(actions.dtype, np.floating)
-    if not (continuous or isinstance(actions, spaces.Discrete)):
-        raise UsageError(f"{name} has the action space {actions}; varkit needs Discrete, or a Box of floats")
+    integer_box = isinstance(actions, spaces.Box) and not np.issubdtype(actions.dtype, np.floating)
+    if integer_box or not isinstance(actions, ActionSpace):
+        raise UsageError(
+            f"{name} has the action space {actions}; varkit needs Discrete, MultiDiscrete, MultiBinary, or a "
+            "Box of floats"
+        )
     if _is_image(observations):
         raise UsageError(f"{name} has image observations, which varkit does not support; observe the state")
     try:
@@ -51,18 +56,23 @@ def flat_observations(
     return np.array(observations, space.dtype).astype(dtype, copy=False).reshape(count, size)
 
 
-def native_actions(space: spaces.Box | spaces.Discrete, actions: np.ndarray) -> np.ndarray:
+def native_actions(space: ActionSpace, actions: np.ndarray) -> np.ndarray:
     """A new array of the policy's actions, each row a member of `space`."""
     if isinstance(space, spaces.Discrete):
-        return np.add(actions, space.start, dtype=space.dtype)
-    shaped = np.asarray(actions, space.dtype).reshape(len(actions), *space.shape)
-    return np.minimum(np.maximum(shaped, space.low), space.high)
+        return np.add(np.ravel(actions), space.start, dtype=space.dtype, casting="unsafe")
+    shaped = np.reshape(actions, (len(actions), *space.shape))
+    if isinstance(space, spaces.Box):
+        return np.minimum(np.maximum(shaped.astype(space.dtype, copy=False), space.low), space.high)
+    return (shaped + space.start if isinstance(space, spaces.MultiDiscrete) else shaped).astype(space.dtype)
 
 
-def random_actions(space: spaces.Box | spaces.Discrete, rng: np.random.Generator, count: int) -> np.ndarray:
+def random_actions(space: ActionSpace, rng: np.random.Generator, count: int) -> np.ndarray:
     """`count` actions as a policy would give them: uniform, within 1 of zero where there is no bound."""
     if isinstance(space, spaces.Discrete):
         return rng.integers(space.n, size=count)
+    if not isinstance(space, spaces.Box):
+        options = space.nvec if isinstance(space, spaces.MultiDiscrete) else np.full(space.shape, 2)
+        return rng.integers(options.ravel(), size=(count, options.size))
     low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
     centre = np.clip(0.0, low, high)
     low, high = np.where(low > -1e6, low, centre - 1), np.where(high < 1e6, high, centre + 1)

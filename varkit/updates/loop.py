@@ -13,7 +13,7 @@ from varkit.core.seeding import stream
 from varkit.episodes.rollout import collect
 from varkit.estimators import Batch, Estimator
 from varkit.networks import Network
-from varkit.policies import MLPPolicy, family_of, is_enumerable
+from varkit.policies import Gaussian, MLPPolicy, family_of
 from varkit.simulators import Simulator
 from varkit.updates.normalizing import moments, normalizer_from, renormalized
 from varkit.updates.protocol import RuleState, UpdateRule
@@ -73,7 +73,7 @@ def first_iterate(config: TrainConfig, simulator: Simulator, estimator: Estimato
     )
     # rllab starts its output layer at full size; a small one starts nearer to the uniform policy.
     parameters = network.initial(stream(config.seed, "policy"), 1.0 if config.preset == "paper" else 0.01)
-    log_std = np.full(0 if is_enumerable(family) else family.size, np.log(config.initial_std))
+    log_std = np.full(family.size if isinstance(family, Gaussian) else 0, np.log(config.initial_std))
     policy = MLPPolicy(network, family, np.concatenate([parameters, log_std], dtype=np.float32))
     pilot = collect(simulator, policy, PILOT_EPISODES, stream(config.seed, "pilot"))
     length, sums = float(pilot.lengths.mean()), moments(pilot.observations)

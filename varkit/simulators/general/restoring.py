@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from varkit.simulators.general.contents import contents
 from varkit.simulators.general.instance import Instance, Method
-from varkit.simulators.spaces import native_actions, random_actions
+from varkit.simulators.spaces import ActionSpace, native_actions, random_actions
 
 LENGTH = 24
 """The most steps in the trial's episode."""
@@ -30,9 +30,7 @@ def _holds_live_view(instance: Instance) -> bool:
 class RestoreTrial:
     """Runs on copies of its own, since a faulty restore can spoil one for good."""
 
-    def __init__(
-        self, make: Callable[[], Instance], space: spaces.Box | spaces.Discrete, horizon: int
-    ) -> None:
+    def __init__(self, make: Callable[[], Instance], space: ActionSpace, horizon: int) -> None:
         self._make = make
         self._actions = native_actions(
             space, random_actions(space, np.random.default_rng(0), min(LENGTH, horizon))

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from varkit.simulators.general.instance import Instance
-from varkit.simulators.spaces import native_actions, random_actions
+from varkit.simulators.spaces import ActionSpace, native_actions, random_actions
 
 LONGEST = 1000
 """The most steps in a trial episode."""
@@ -31,7 +31,7 @@ class Player:
         return self.make() if instance.worn else instance
 
     def actions(self, seed: int, count: int) -> np.ndarray:
-        assert isinstance(self._actions, spaces.Box | spaces.Discrete)
+        assert isinstance(self._actions, ActionSpace)
         drawn = random_actions(self._actions, np.random.default_rng(seed), min(count, self.longest))
         return native_actions(self._actions, drawn)
 

@@ -22,7 +22,7 @@ from varkit.simulators.general.restoring import RestoreTrial
 from varkit.simulators.general.samples import Player
 from varkit.simulators.mujoco.physics import describe_fault, in_range
 from varkit.simulators.protocol import NotRestorable, Transition
-from varkit.simulators.spaces import check_spaces, flat_dtype, flat_observations, native_actions
+from varkit.simulators.spaces import ActionSpace, check_spaces, flat_dtype, flat_observations, native_actions
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ class GeneralSimulator:
         check_spaces(name, first.observation_space, first.action_space)
         self.name, self.horizon, self.steps = name, horizon, 0
         self._make, self._space = make, first.observation_space
-        self.action_space: spaces.Box | spaces.Discrete = deepcopy(first.action_space)  # type: ignore[assignment]
+        self.action_space: ActionSpace = deepcopy(first.action_space)  # type: ignore[assignment]
         self.observation_size, self._dtype = spaces.flatdim(self._space), flat_dtype(self._space)
         self.hidden_state = bool(first.metadata.get("hidden_state"))
         self._made = WeakValueDictionary({id(first.unwrapped): first.unwrapped})

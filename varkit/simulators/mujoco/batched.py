@@ -13,6 +13,7 @@ from varkit.core.errors import RunError
 from varkit.simulators.mujoco.physics import describe_fault, in_range, quiet_loading
 from varkit.simulators.mujoco.task import MujocoTask
 from varkit.simulators.protocol import Transition
+from varkit.simulators.spaces import ActionSpace
 
 
 class BatchedSimulator:
@@ -32,7 +33,7 @@ class BatchedSimulator:
         # Contact forces need an MjData for each slot, at 0.2 MB each.
         self.capacity = 1024 if task.contact_forces else 4096
         self._low, self._high = self._model.actuator_ctrlrange.T.astype(np.float32, order="C")
-        self.action_space: spaces.Box | spaces.Discrete = spaces.Box(self._low, self._high)
+        self.action_space: ActionSpace = spaces.Box(self._low, self._high)
         self._duration = self._model.opt.timestep * task.frame_skip
         self._allocate(1)
         self.observation_size = self._observations.shape[1]
