@@ -9,11 +9,13 @@ from typing import TypeVar
 import gymnasium
 
 from varkit.agents import files
-from varkit.agents.model import ActorCritic, require_known, sequential
+from varkit.agents.learners import attempt, defaults, plain_settings
+from varkit.agents.model import ActorCritic, Training, require_known, sequential
 from varkit.agents.tasks import SourceTask
 from varkit.core.errors import UsageError
 from varkit.episodes.streams import Batching
 from varkit.simulators import EnvSpec
+from varkit.updates.optimizers import Adam
 
 SUFFIXES = (".cleanrl_model", ".pt", ".pth")
 
@@ -40,6 +42,12 @@ _NEUTRAL = {
     *("clip_coef", "clip_vloss", "ent_coef", "vf_coef", "max_grad_norm", "target_kl", "num_updates"),
 }
 """The arguments that cannot change the policy gradient of one batch."""
+_RECORDING = re.compile(
+    r"(wandb|hf|eval|save|video|render|checkpoint|tensorboard)(_\w+)?|(log|output|run)_(dir|path|name)"
+    r"|log_(interval|every|freq|frequency)|device|verbose"
+)
+"""Arguments that users add to a script, and that leave its update alone."""
+_WORDS = {"True": True, "False": False, "None": None}
 
 
 def read_run(path: Path, activation: str | None) -> tuple[ActorCritic, SourceTask]:
@@ -108,7 +116,19 @@ def _configured(model: ActorCritic, settings: dict[str, str]) -> ActorCritic:
             value("num_envs", int), value("num_steps", int), settings.get("norm_adv") != "False"
         ),
         notes=notes,
+        training=attempt(lambda: _training(settings, unknown)),
     )
+
+
+def _training(settings: dict[str, str], unknown: list[str]) -> Training:
+    if changing := [key for key in unknown if not _RECORDING.fullmatch(key)]:
+        raise UsageError(f"its script has arguments that may change the update ({', '.join(changing)})")
+    texts = {key: settings[key] for key in defaults("CleanRL") if key in settings}
+    given = {key: _WORDS[text] if text in _WORDS else float(text) for key, text in texts.items()}
+    if settings.get("gae") == "False":
+        given["gae_lambda"] = 1.0
+    note = "A CleanRL checkpoint holds no state of its optimiser, so Adam starts anew."
+    return Training("CleanRL", plain_settings("CleanRL", given), Adam(eps=1e-5), notes=(note,))
 
 
 def _id_of(folder: Path, name: str) -> str:

@@ -56,21 +56,28 @@ def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
         return member.read(archive.getinfo(name).file_size + 1)
 
 
-def read_weights(content: bytes) -> dict[str, np.ndarray]:
-    """The arrays of a state dict that `torch.save` wrote."""
+def read_torch(content: bytes) -> Any:
+    """The tensors and plain values that `torch.save` wrote."""
     import torch
 
     if zipfile.is_zipfile(io.BytesIO(content)):
         open_archive(content)
-    state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+def read_weights(content: bytes) -> dict[str, np.ndarray]:
+    """The arrays of a saved state dict."""
+    import torch
+
+    state = read_torch(content)
     if not isinstance(state, Mapping) or not all(torch.is_tensor(value) for value in state.values()):
         raise UsageError("holds something other than one network's state dict")
-    # A view with stride 0 can claim any shape.
-    require_small(sum(4 * tensor.numel() for tensor in state.values()))
     return copy_weights(state)
 
 
 def copy_weights(state: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    # A view with stride 0 can claim any shape.
+    require_small(sum(4 * tensor.numel() for tensor in state.values()))
     return {key: tensor.detach().cpu().float().numpy().copy() for key, tensor in state.items()}
 
 

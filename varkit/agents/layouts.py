@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from varkit.agents.model import ActorCritic
+from varkit.agents.normalizers import Scaling
 from varkit.core.errors import UsageError
-from varkit.networks import Normalizer
 from varkit.simulators import EnvSpec
 
 
@@ -34,9 +34,7 @@ LAYOUTS = {
 """By today's id."""
 
 
-def fit_layout(
-    model: ActorCritic, normalizer: Normalizer | None, spec: EnvSpec, name: str
-) -> tuple[ActorCritic, Normalizer | None]:
+def fit_layout(model: ActorCritic, scaling: Scaling, spec: EnvSpec, name: str) -> tuple[ActorCritic, Scaling]:
     """The same functions of the state, and the same gradients, on today's observations.
 
     An input that is always zero adds nothing to an output, and its weights have no gradient. So its row
@@ -44,23 +42,23 @@ def fit_layout(
     """
     layout = None if spec.is_custom else LAYOUTS.get(spec.id or "")
     if layout is None or model.inputs != layout.size + spec.time_feature:
-        return model, normalizer
+        return model, scaling
     kept = np.delete(np.arange(model.inputs), layout.removed)
     note = f"{spec.id} leaves out {len(layout.removed)} inputs that were always zero."
     refusal = f"Give an environment with its {layout.size} observations by `env=`"
-    if normalizer is not None:
-        zero, std = np.abs(normalizer.mean) < 1e-12, normalizer.std.copy()
+    silent = range(0)
+    if scaling.normalizer is not None:
+        zero = np.abs(scaling.normalizer.mean) < 1e-12
         if not zero[list(layout.removed)].all():
             raise UsageError(f"{name}: it uses inputs that {spec.id} leaves out. {refusal}")
         if layout.contacts and zero[layout.contacts].all():
-            std[layout.contacts] = np.inf
+            silent = layout.contacts
             note += (
                 " Contact forces were zero throughout training, so the networks still see zeros there,"
                 " but today's reward charges for contacts."
             )
-        normalizer = Normalizer(normalizer.mean[kept], std[kept], normalizer.clip)
     elif layout.contacts:
         raise UsageError(
             f"{name}: with no normaliser, nothing tells whether it saw contact forces or zeros. {refusal}"
         )
-    return replace(model.with_inputs(kept), notes=(*model.notes, note)), normalizer
+    return replace(model.with_inputs(kept), notes=(*model.notes, note)), scaling.with_inputs(kept, silent)

@@ -8,6 +8,7 @@ from varkit.agents import cleanrl, files, live, normalizers, sb3
 from varkit.agents.checkpoint import read_checkpoint
 from varkit.agents.critic import NetworkCritic
 from varkit.agents.layouts import fit_layout
+from varkit.agents.learners import learner_of
 from varkit.agents.model import ActorCritic
 from varkit.agents.normalizers import Scaling
 from varkit.agents.record import Agent
@@ -16,7 +17,7 @@ from varkit.agents.tasks import SourceTask, resolve
 from varkit.agents.zoo import find_zoo
 from varkit.config.settings import FACTORY
 from varkit.core.errors import UsageError
-from varkit.networks import Network, Normalizer
+from varkit.networks import Normalizer
 from varkit.policies import MLPPolicy
 from varkit.simulators import EnvSource, EnvSpec
 
@@ -114,7 +115,7 @@ def _read_file(
             return model, normalizers.no_scaling(model, str(path)), task
         return model, normalizers.given_scaling(normalizer, model, None), task
     zoo = find_zoo(path)
-    model = sb3.read_zip(path, zoo.n_envs if zoo else None)
+    model = sb3.read_zip(path, zoo.n_envs, zoo.config) if zoo else sb3.read_zip(path, None, {})
     if normalizer is not None:
         scaled_rewards = zoo.scaled_rewards if zoo and zoo.normalized else None
         scaling = normalizers.given_scaling(normalizer, model, scaled_rewards)
@@ -154,13 +155,12 @@ def _join(model: ActorCritic, scaling: Scaling, spec: EnvSpec, name: str, notes:
             f"{name}: the policy has {model.inputs} inputs, but the normaliser has "
             f"{scaling.normalizer.mean.size}. Give the right one with {normalizers.OPTION}"
         )
-    model, normalizer = fit_layout(model, scaling.normalizer, spec, name)
+    model, scaling = fit_layout(model, scaling, spec, name)
+    normalizer = scaling.normalizer
     hidden = [model.activation] * (len(model.actor) - 1)
     critic = None
     if scaling.reward_scale is not None:
-        sizes = (model.inputs, *(len(bias) for _, bias in model.critic))
-        network = Network(sizes, (model.activation,) * (len(model.critic) - 1))
-        critic = NetworkCritic(network, model.critic, normalizer, scaling.reward_scale)
+        critic = NetworkCritic(model.critic_network, model.critic, normalizer, scaling.reward_scale)
     return Agent(
         MLPPolicy.from_layers(model.actor, hidden, model.log_std, normalizer),
         name,
@@ -174,6 +174,7 @@ def _join(model: ActorCritic, scaling: Scaling, spec: EnvSpec, name: str, notes:
         action_bounds=model.action_bounds,
         notes=(*notes, *model.notes, *_scaling_notes(model, scaling)),
         batching=replace(model.batching, reward_clip=scaling.reward_clip),
+        learner=learner_of(model, scaling),
     )
 
 

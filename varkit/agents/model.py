@@ -1,14 +1,34 @@
 """An actor and a critic as another library trained them, before they meet a normaliser and a task."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from varkit.core.errors import UsageError
 from varkit.episodes.streams import Batching
-from varkit.networks import ACTIVATIONS, Layers
+from varkit.networks import ACTIVATIONS, Layers, Network
+from varkit.updates.optimizers import Optimizer
+from varkit.updates.streamed.learner import Schedule, Unforkable
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """The parts of a `Learner` that depend on neither the normaliser nor the task."""
+
+    algo: str
+    settings: Mapping[str, Any]
+    optimizer: Optimizer
+    steps: int = 0
+    """Those that the optimiser has taken."""
+    moments: Mapping[str, "ActorCritic"] = field(default_factory=dict)
+    """Each is laid out as the networks are."""
+    schedules: Mapping[str, Schedule] = field(default_factory=dict)
+    progress: tuple[int, int] | None = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +51,7 @@ class ActorCritic:
     bootstrap: bool = False
     train_steps: int | None = None
     notes: tuple[str, ...] = ()
+    training: Training | Unforkable | None = None
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
@@ -58,6 +79,11 @@ class ActorCritic:
     def inputs(self) -> int:
         return len(self.actor[0][0])
 
+    @property
+    def critic_network(self) -> Network:
+        sizes = (self.inputs, *(len(bias) for _, bias in self.critic))
+        return Network(sizes, (self.activation,) * (len(self.critic) - 1))
+
     def with_inputs(self, rows: np.ndarray | slice) -> "ActorCritic":
         """The networks that keep these rows of their first layers, in this order."""
 
@@ -65,7 +91,12 @@ class ActorCritic:
             (weight, bias), *rest = layers
             return [(weight[rows], bias), *rest]
 
-        return replace(self, actor=select(self.actor), critic=select(self.critic))
+        training = self.training
+        if isinstance(training, Training):
+            training = replace(
+                training, moments={k: x.with_inputs(rows) for k, x in training.moments.items()}
+            )
+        return replace(self, actor=select(self.actor), critic=select(self.critic), training=training)
 
 
 def _is_chain(layers: Layers, inputs: int, outputs: int) -> bool:

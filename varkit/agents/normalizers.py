@@ -2,7 +2,7 @@
 
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from varkit.agents.pickles import Inert, to_array, unpickle
 from varkit.agents.series import CHECKPOINT
 from varkit.core.errors import UsageError
 from varkit.networks import Normalizer
+from varkit.updates.streamed.learner import Running, Scaler
 
 OPTION = "`normalizer=`"
 
@@ -29,6 +30,8 @@ class Scaling:
     """The normalised observations that it gave last."""
     reward_clip: float = np.inf
     """Where rewards were clipped, in the environment's own units."""
+    scaler: Scaler | None = None
+    """The running statistics behind `normalizer` and `reward_scale`, where the source has any."""
 
     def __post_init__(self) -> None:
         if self.normalizer is not None:
@@ -39,6 +42,24 @@ class Scaling:
             raise UsageError("the normaliser's variance of returns is not valid")
         if not self.reward_clip > 0:
             raise UsageError("the normaliser's clip_reward is not above 0")
+
+    def as_scaler(self) -> Scaler:
+        if self.scaler is not None or self.normalizer is None:
+            return self.scaler or Scaler()
+        frozen = Running(self.normalizer.mean, np.square(self.normalizer.std, dtype=np.float64), np.inf)
+        return Scaler(frozen, epsilon=0.0, observation_clip=self.normalizer.clip)
+
+    def with_inputs(self, columns: np.ndarray, silent: range = range(0)) -> "Scaling":
+        """For these columns, in this order. An infinite variance keeps the `silent` ones at zero."""
+        if self.normalizer is None:
+            return self
+        scaler, muted = self.as_scaler(), np.isin(columns, silent)
+        assert scaler.observations is not None
+        mean, variance, samples = scaler.observations
+        running = Running(mean[columns], np.where(muted, np.inf, variance[columns]), samples)
+        std = np.where(muted, np.inf, self.normalizer.std[columns])
+        normalizer = replace(self.normalizer, mean=running.mean, std=std)
+        return replace(self, normalizer=normalizer, scaler=replace(scaler, observations=running))
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -59,21 +80,30 @@ def from_vecnormalize(wrapper: Any, scaled_rewards: bool | None = None) -> Scali
             f"{kind or 'its class'} is a subclass of VecNormalize, and may scale in any way. Give what it "
             "does to observations as a varkit.networks.Normalizer with `normalizer=`"
         )
-    normalizer = None
+
+    def running(statistics: Any) -> Running:
+        mean, variance, count = (to_array(_fields(statistics)[key]) for key in ("mean", "var", "count"))
+        return Running(mean, variance, float(count) if fields["training"] else np.inf)
+
+    normalizer = observations = None
+    gamma, *clips = (float(to_array(fields[key])) for key in ("gamma", "clip_obs", "clip_reward"))
     if fields["norm_obs"]:
         if isinstance(fields["obs_rms"], dict):
             raise UsageError("it normalises Dict observations, which varkit cannot read")
-        mean, variance = (to_array(_fields(fields["obs_rms"])[key]).ravel() for key in ("mean", "var"))
-        normalizer = Normalizer(mean, np.sqrt(variance + epsilon), float(to_array(fields["clip_obs"])))
+        mean, variance, samples = running(fields["obs_rms"])
+        observations = Running(mean.ravel(), variance.ravel(), samples)
+        normalizer = Normalizer(observations.mean, np.sqrt(observations.var + epsilon), clips[0])
     if fields["norm_reward"] or (fields["training"] and scaled_rewards is None):
         scaled_rewards = bool(fields["norm_reward"])
     scale = float(np.sqrt(to_array(returns["var"]) + epsilon)) if scaled_rewards else 1.0
     last = to_array(fields["old_obs"]).ravel() if "old_obs" in fields else None
     if last is not None and normalizer is not None:
         last = normalizer(last.reshape(-1, len(normalizer.mean))).ravel()
-    clip = scale * float(to_array(fields["clip_reward"])) if scaled_rewards else np.inf
+    clip = scale * clips[1] if scaled_rewards else np.inf
     steps = int(to_array(returns["count"]))
-    return Scaling(normalizer, None if scaled_rewards is None else scale, steps, last, clip)
+    sums = running(fields["ret_rms"]) if scaled_rewards else None
+    scaler = Scaler(observations, sums, gamma, float(epsilon), *clips)
+    return Scaling(normalizer, None if scaled_rewards is None else scale, steps, last, clip, scaler)
 
 
 def read_scaling(path: Path, scaled_rewards: bool | None = None) -> Scaling:
@@ -87,10 +117,13 @@ def read_scaling(path: Path, scaled_rewards: bool | None = None) -> Scaling:
         def array(name: str) -> np.ndarray:
             return np.load(io.BytesIO(files.read_member(archive, f"{name}.npy"))).astype(np.float64).ravel()
 
-        has_scale = "return_var.npy" in archive.namelist()
-        scale = np.sqrt(array("return_var") + 1e-8).item() if has_scale else None
-        normalizer = Normalizer(array("mean"), np.sqrt(array("var") + 1e-8), 10.0)
-        return Scaling(normalizer, scale, reward_clip=np.inf if scale is None else 10 * scale)
+        observations = Running(array("mean"), array("var"), np.inf)
+        normalizer = Normalizer(observations.mean, np.sqrt(observations.var + 1e-8), 10.0)
+        if "return_var.npy" not in archive.namelist():
+            return Scaling(normalizer, None)
+        returns = Running(np.zeros(()), array("return_var").reshape(()), np.inf)
+        scale = float(np.sqrt(returns.var + 1e-8))
+        return Scaling(normalizer, scale, reward_clip=10 * scale, scaler=Scaler(observations, returns))
 
 
 def given_scaling(normalizer: Any, model: ActorCritic, scaled_rewards: bool | None) -> Scaling:

@@ -2,21 +2,26 @@
 
 import io
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+_SETTERS = ("_function_setstate", "cell_set", "_cell_set")
+"""cloudpickle fills a function or a cell by a call whose result it drops."""
 
 
 class Inert:
     """Stands for any class or function in a pickle, and keeps what that would have been given."""
 
-    name = ""
+    module = name = ""
     args: tuple[Any, ...]
     state: Any = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
         self = super().__new__(cls)
         self.args = args
+        if cls.name in _SETTERS:
+            args[0].state = args[1]
         return self
 
     def __setstate__(self, state: Any) -> None:
@@ -34,12 +39,60 @@ class Inert:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Inert]:
-        return type("Inert", (Inert,), {"name": name})
+        return type("Inert", (Inert,), {"module": module, "name": name})
 
 
 def unpickle(content: bytes) -> Any:
     """Plain containers, numbers and text, with an `Inert` in place of every other object."""
     return _Unpickler(io.BytesIO(content)).load()
+
+
+class Function(NamedTuple):
+    """What cloudpickle keeps of a function."""
+
+    module: str
+    maker: str
+    """The function that defined it, or itself."""
+    closure: dict[str, Any]
+    code: tuple[Any, ...]
+    """Its bytecode and the names that it uses."""
+    numbers: list[float]
+    """All those in its closure, constants, defaults and globals."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The globals and attributes that it uses."""
+        return self.code[1]
+
+
+def as_function(value: Any) -> Function | None:
+    """From the `Inert` of a function that was pickled by value, by any cloudpickle from 1.0 on."""
+    if not isinstance(value, Inert) or not value.args:
+        return None
+    if value.name == "_fill_function":  # Before Python 3.8.
+        skeleton, state = value.args
+        code, cells = skeleton.args[0], state["closure_values"] or ()
+        slots = {f"__{key}__": x for key, x in state.items()}
+    elif value.name in ("", "_make_function") and isinstance(value.state, tuple):
+        code, slots = value.args[0], value.state[1]
+        cells = [cell.args[0] if cell.args else cell.state for cell in slots["__closure__"] or ()]
+    else:
+        return None
+    # The arguments of a code object differ between Python versions, but keep their order.
+    bytecode = next(x for x in code.args if isinstance(x, bytes))
+    constants, names, *_, free, _ = (x for x in code.args if isinstance(x, tuple))
+    held = (*cells, *constants, *(slots["__defaults__"] or ()), *slots["__globals__"].values())
+    return Function(
+        slots["__module__"],
+        slots["__qualname__"].partition(".")[0],
+        dict(zip(free, cells, strict=True)),
+        (bytecode, names),
+        [float(to_array(x)) for x in held if is_number(x)],
+    )
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Inert) and value.name == "scalar")
 
 
 def to_array(value: Any) -> np.ndarray:

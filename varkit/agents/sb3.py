@@ -4,15 +4,18 @@ import base64
 import json
 import re
 import sys
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from varkit.agents import files
-from varkit.agents.model import ActorCritic, linear, require_known, sequential
+from varkit.agents import files, optimizers, sb3_training
+from varkit.agents.learners import attempt, defaults
+from varkit.agents.model import ActorCritic, Training, linear, require_known, sequential
 from varkit.agents.pickles import to_array, unpickle
 from varkit.core.errors import UsageError
 from varkit.episodes.streams import Batching
@@ -42,6 +45,7 @@ _OTHER_POLICIES = {
 }
 _WEIGHTS = r"log_std|(mlp_extractor\.(shared|policy|value)_net\.\d*[02468]|(action|value)_net)\.(weight|bias)"
 _SETTINGS = ("gamma", "gae_lambda", "n_steps", "n_envs", "num_timesteps", "_last_obs", "_last_original_obs")
+_PROGRESS = ("num_timesteps", "_total_timesteps", "_current_progress_remaining")
 _LIBRARIES = ("stable_baselines3.", "sb3_contrib.")
 _FIRST_BOOTSTRAP = 1_636_502_400
 """10 November 2021, in seconds: the day on which the change that became 1.3.1a2 was proposed."""
@@ -51,8 +55,8 @@ _DEFAULTS = {"normalize_advantage": True, "sub_sampling_factor": 1}
 """What holds without the setting: PPO always normalised before it had the argument, and only TRPO thins."""
 
 
-def read_zip(path: Path, n_envs: int | None = None) -> ActorCritic:
-    """`n_envs` is that of the training, where something beside the zip records it."""
+def read_zip(path: Path, n_envs: int | None, config: Mapping[str, Any]) -> ActorCritic:
+    """`n_envs` and `config` are those of the training, where a zoo run beside the zip records them."""
     with files.reading(path, "a Stable-Baselines3 zip"):
         archive = files.open_archive(files.read_bytes(path))
         data = json.loads(files.read_member(archive, "data"))
@@ -74,15 +78,31 @@ def read_zip(path: Path, n_envs: int | None = None) -> ActorCritic:
         # `load(path, env)` overwrites n_envs, but leaves the flags of the last step in training.
         flags = _decode(data.get("_last_episode_starts") or data.get("_last_dones"))
         settings["n_envs"] = (n_envs or settings["n_envs"]) if flags is None else to_array(flags).size
-        model = _model(
-            files.read_weights(files.read_member(archive, "policy.pth")),
-            _ACTIVATIONS.get(activation, activation),
-            settings,
-            _decode(observations).state if "start" in observations else {},
-            _decode(actions).state,
-            files.read_member(archive, "_stable_baselines3_version").decode(),
+        shaped = partial(
+            _model,
+            activation=_ACTIVATIONS.get(activation, activation),
+            settings=settings,
+            observations=_decode(observations).state if "start" in observations else {},
+            actions=_decode(actions).state,
+            version=files.read_member(archive, "_stable_baselines3_version").decode(),
         )
-        return _as_trained(model, data.get("start_time"))
+        weights = files.read_weights(files.read_member(archive, "policy.pth"))
+        model = _as_trained(shaped(weights), data.get("start_time"))
+    return replace(model, training=attempt(partial(_zip_training, archive, data, config, weights, shaped)))
+
+
+def _zip_training(
+    archive: zipfile.ZipFile,
+    data: Mapping[str, Any],
+    config: Mapping[str, Any],
+    weights: dict[str, np.ndarray],
+    shaped: Callable[[dict[str, np.ndarray]], ActorCritic],
+) -> Training:
+    keys = (*defaults(sb3_training.algorithm_of(data)), *_PROGRESS)
+    attributes = {key: _decode(data[key]) for key in keys if key in data}
+    kind = _class_name(data["policy_kwargs"].get("optimizer_class", optimizers.ADAM))
+    state = files.read_torch(files.read_member(archive, "policy.optimizer.pth"))
+    return sb3_training.of_zip(attributes, kind, state, config, weights, shaped)
 
 
 def _as_trained(model: ActorCritic, start_time: float | None) -> ActorCritic:
@@ -115,14 +135,16 @@ def snapshot(model: Any) -> ActorCritic:
     _require_stock_algorithm(type(model))
     buffer = model.rollout_buffer
     _require_stock_buffer(type(buffer).__module__)
-    read = _model(
-        files.copy_weights(policy.state_dict()),
-        _live_activation(policy.mlp_extractor),
-        vars(model) | {"gamma": buffer.gamma, "gae_lambda": buffer.gae_lambda},
-        vars(observations),
-        vars(actions),
-        sys.modules["stable_baselines3"].__version__,
+    shaped = partial(
+        _model,
+        activation=_live_activation(policy.mlp_extractor),
+        settings=vars(model) | {"gamma": buffer.gamma, "gae_lambda": buffer.gae_lambda},
+        observations=vars(observations),
+        actions=vars(actions),
+        version=sys.modules["stable_baselines3"].__version__,
     )
+    weights = files.copy_weights(policy.state_dict())
+    read = shaped(weights)
     notes = [
         f"model.{key} is {getattr(model, key)}, but SB3's advantages use its buffer's {getattr(buffer, key)}."
         for key in ("gamma", "gae_lambda")
@@ -133,7 +155,8 @@ def snapshot(model: Any) -> ActorCritic:
             f"It was trained with n_envs = {len(flags)}, and its batch is that of the {model.n_envs} that it "
             "was loaded with. Give the zip for the batch of its training."
         )
-    return replace(read, notes=tuple(notes))
+    training = attempt(partial(sb3_training.of_live, model, weights, shaped))
+    return replace(read, notes=tuple(notes), training=training)
 
 
 def bootstraps(version: str) -> bool:

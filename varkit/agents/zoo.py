@@ -28,6 +28,7 @@ class Zoo:
     normalized: bool
     scaled_rewards: bool
     n_envs: int | None
+    config: dict[str, Any]
 
     def final_model(self) -> Path:
         stem = str(self.task.spec.id).replace("/", "-")
@@ -62,7 +63,8 @@ def find_zoo(path: Path) -> Zoo | None:
     with reading(found[0], "the settings of an RL Zoo run"):
         normalize = config.get("normalize", False)
         n_envs = int(config["n_envs"]) if "n_envs" in config else None
-        return Zoo(folder, found[0], _task(args, config), bool(normalize), _scales_rewards(normalize), n_envs)
+        task = _task(args, config)
+        return Zoo(folder, found[0], task, bool(normalize), _scales_rewards(normalize), n_envs, config)
 
 
 def _scales_rewards(normalize: Any) -> bool:
