@@ -9,6 +9,7 @@ from .api import decompose as decompose
 from .api import report as report
 from .api import run_probe as run_probe
 from .api import train as train
+from .api import trial as trial
 from .api.results import export as export
 from .baselines import ActionBaseline as ActionBaseline
 from .baselines import Baseline as Baseline
@@ -18,6 +19,7 @@ from .config.settings import DecomposeConfig as DecomposeConfig
 from .config.settings import ProbeConfig as ProbeConfig
 from .config.settings import ReportConfig as ReportConfig
 from .config.settings import TrainConfig as TrainConfig
+from .config.settings import TrialConfig as TrialConfig
 from .core.errors import NotSaved as NotSaved
 from .core.errors import RunError as RunError
 from .core.errors import UsageError as UsageError

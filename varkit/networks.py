@@ -118,13 +118,18 @@ def backward(layers: Layers, tape: Tape, cotangent: np.ndarray) -> list[np.ndarr
     return deltas[::-1]
 
 
-def pullback(layers: Layers, tape: Tape, cotangent: np.ndarray) -> np.ndarray:
-    """The flat gradient (..., parameters) of sum(cotangent * outputs)."""
+def gradient_parts(layers: Layers, tape: Tape, cotangent: np.ndarray) -> list[np.ndarray]:
+    """The gradient of sum(cotangent * outputs): (..., size) for each weight and bias in turn."""
     ones = np.ones(tape.outputs.shape[-2], cotangent.dtype)
     parts = []
     for x, delta in zip(tape.inputs, backward(layers, tape, cotangent), strict=True):
         parts += [(x.mT @ delta).reshape(*cotangent.shape[:-2], -1), ones @ delta]
-    return np.concatenate(parts, axis=-1)
+    return parts
+
+
+def pullback(layers: Layers, tape: Tape, cotangent: np.ndarray) -> np.ndarray:
+    """The same as one flat vector (..., parameters)."""
+    return np.concatenate(gradient_parts(layers, tape, cotangent), axis=-1)
 
 
 def pushforward(layers: Layers, tape: Tape, direction: Layers) -> np.ndarray:

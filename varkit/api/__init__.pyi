@@ -7,7 +7,7 @@ import xarray as xr
 
 from varkit.api.arguments import AgentSource, AgentSources, C
 from varkit.baselines import ActionBaseline, Baseline
-from varkit.config.settings import CompareConfig, DecomposeConfig, ReportConfig, TrainConfig
+from varkit.config.settings import CompareConfig, DecomposeConfig, ReportConfig, TrainConfig, TrialConfig
 from varkit.core.progress import Mapper, Progress
 from varkit.episodes.returns import Critic
 from varkit.estimators import Estimator
@@ -184,10 +184,11 @@ def report(
     n_steps: float | None = None,
     n_envs: int | None = None,
     normalize_advantage: bool | None = None,
+    settings: Mapping[str, Any] | Sequence[str] = (),
     budget: float | None = None,
     batch_steps: float | None = None,
 ) -> Report:
-    """Write one self-contained page that says where an agent's gradient noise comes from, and what to change.
+    """Write one self-contained page that says which change makes an agent learn faster, and why.
 
     Args:
         agent: One agent, in any form that `decompose` takes. A folder of checkpoints means its last.
@@ -207,12 +208,14 @@ def report(
         n_envs: Streams in one of the agent's batches. Default: the agent's, or 1.
         normalize_advantage: Whether the agent centres a batch's advantages. Default: as it does; if
             that is unknown, yes.
-        budget: Simulator steps for the two probes together. Default: 5 million, or what 30 of its
-            batches need.
+        settings: The settings that the agent's file lacks, as KEY=VALUE in its library's names. They
+            also override.
+        budget: Simulator steps for the three probes together. Default: 5 million, or what its batches
+            need.
         batch_steps: The agent's batch size. Default: the one in its file, or 2,048.
 
     Returns:
-        The answers and their datasets. In a notebook it shows the page.
+        The recommendation, the answers and their datasets. In a notebook it shows the page.
 
     Examples:
         >>> import tempfile, varkit
@@ -271,7 +274,7 @@ def train(
     estimator: Estimator | None = None,
     progress: bool | Progress = False,
     env: EnvSource = 'Hopper-v5',
-    algo: Literal['trpo', 'tnpg'] = 'trpo',
+    algo: Literal['trpo', 'tnpg', 'ppo', 'a2c'] = 'trpo',
     folds: int = 1,
     same_batch: bool = False,
     average: Literal['gradient', 'parameter', 'parameter-scaled'] = 'gradient',
@@ -298,6 +301,12 @@ def train(
     cg_steps: int = 10,
     cg_damping: float = 0.1,
     backtracks: int = 15,
+    learning_rate: float | None = None,
+    n_epochs: int = 10,
+    minibatch: float = 128,
+    clip_range: float = 0.2,
+    ent_coef: float = 0.0,
+    max_grad_norm: float = 0.5,
     probe_every: int = 0,
     probes: Sequence[str] = (),
     probe_budget: float = 1000000,
@@ -321,8 +330,8 @@ def train(
         progress: True shows progress bars and notes, in a terminal or a notebook. A function is called
             with a task's name, how much of it is done, and its total.
         env: A Gymnasium id.
-        algo: TRPO backtracks; TNPG tries the full step, and discards it if it breaks the limit or gains
-            nothing.
+        algo: TRPO backtracks; TNPG tries only the full step; PPO takes clipped Adam steps; A2C takes
+            one step.
         folds: K. With 1, the baseline is the one fitted on the previous batch.
         same_batch: Fit the baseline on the very batch that it is used on, in place of the folds. This
             is biased.
@@ -353,6 +362,12 @@ def train(
         cg_steps: Conjugate-gradient steps.
         cg_damping: Added to the diagonal of the Fisher matrix.
         backtracks: TRPO's line-search trials, each 0.8 of the last.
+        learning_rate: The step size of PPO and A2C. Default: 0.0003 for PPO, 0.001 for A2C.
+        n_epochs: PPO's passes over a batch.
+        minibatch: The most steps in one of PPO's minibatches.
+        clip_range: How far from 1 PPO lets a step's probability ratio gain.
+        ent_coef: The entropy bonus of PPO and A2C.
+        max_grad_norm: PPO and A2C shorten a longer gradient to this.
         probe_every: Probe the first policy, each Nth and the last. Training stays bit-identical.
         probes: Such as decompose and compare. With probe_every the default is the first; without, they
             run last.
@@ -372,4 +387,68 @@ def train(
         >>> run = varkit.train(env="varkit/LQG-v0", folds=2, iterations=3, batch_steps=200)
         >>> run["episode_return"].sizes["iteration"]
         3
+    """
+
+def trial(
+    agent: AgentSources,
+    env: EnvSource | None = None,
+    *,
+    config: TrialConfig | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    progress: bool | Progress = False,
+    mapper: Mapper = map,
+    gamma: float | None = None,
+    gae_lambda: float | None = None,
+    horizon: int | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    n_steps: float | None = None,
+    n_envs: int | None = None,
+    normalize_advantage: bool | None = None,
+    settings: Mapping[str, Any] | Sequence[str] = (),
+    candidates: Sequence[str | Mapping[str, Any]] = (),
+    budget: float = 3000000,
+    steps: float | None = None,
+    seeds: int | None = None,
+) -> xr.Dataset:
+    """Fork an agent, train the forks under changed settings, and confirm the best change on fresh seeds.
+
+    Args:
+        agent: A Stable-Baselines3 model, or anything else that `load_agent` reads. It is left as it is.
+        env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
+        config: The options as one value. Those given by name override it.
+        out: A .nc file for the result. The same call then resumes if it was killed.
+        overwrite: Whether `out` may be replaced.
+        progress: True shows progress bars and notes, in a terminal or a notebook. A function is called
+            with a task's name, how much of it is done, and its total.
+        mapper: Where the pieces run; see `varkit.workers`. It does not change the numbers.
+        gamma: The discount. Default: the agent's, or 0.99.
+        gae_lambda: GAE's lambda. Default: the agent's, or 0.95.
+        horizon: The most steps in an episode. Default: the agent's, or the environment's time limit.
+        seed: Fixes every number in the result.
+        threads: Default: all cores. It does not change the numbers.
+        n_steps: Steps that each stream adds to one of the agent's batches. Default: the agent's.
+        n_envs: Streams in one of the agent's batches. Default: the agent's, or 1.
+        normalize_advantage: Whether the agent centres a batch's advantages. Default: as it does; if
+            that is unknown, yes.
+        settings: The settings that the agent's file lacks, as KEY=VALUE in its library's names. They
+            also override.
+        candidates: The changes to try, each as KEY=VALUE,KEY=VALUE in the agent's library's names.
+            Default: a search.
+        budget: Simulator steps to spend, all counted.
+        steps: The environment steps for which each fork trains. Default: as many as the budget allows.
+        seeds: The fresh seeds on which the best change is confirmed. Default: about 14.
+
+    Returns:
+        Estimates along `stat`, such as `gain` by candidate. The attribute `advice` is the verdict in words,
+        and `recommendation` is the confirmed change as JSON.
+
+    Examples:
+        >>> import tempfile, varkit
+        >>> with tempfile.TemporaryDirectory() as run:
+        ...     _ = varkit.train(env="CartPole-v1", iterations=1, batch_steps=500, max_kl=1e-6, out=run)
+        ...     result = varkit.trial(run, candidates=[{"max_kl": 0.02}], steps=3000, seeds=6)
+        >>> result.attrs["recommendation"]
+        '{"max_kl": 0.02}'
     """

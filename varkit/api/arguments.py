@@ -4,6 +4,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from pathlib import Path
 from types import NoneType
@@ -13,7 +14,9 @@ from varkit.agents.record import Agent
 from varkit.config.help import field_help
 from varkit.config.settings import BatchSteps, Budget, ProbeConfig
 from varkit.config.validation import named_fields
+from varkit.core.progress import Mapper, Progress
 from varkit.policies import Policy
+from varkit.probes.runner import Site
 
 C = TypeVar("C", bound=ProbeConfig)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,6 +47,19 @@ SHARED = {
     "mapper": "Where the pieces run; see `varkit.workers`. It does not change the numbers.",
 }
 """The help of the arguments that several entry points take."""
+
+
+SETTINGS = "Mapping[str, Any] | Sequence[str]"
+"""What `settings=` takes."""
+
+
+def site_of(progress: Progress, mapper: Mapper) -> Site:
+    def processes(count: int) -> AbstractContextManager[Mapper]:
+        from varkit.studies.cluster import workers  # Dask is slow to import.
+
+        return workers(count)
+
+    return Site(progress, mapper, processes=processes)
 
 
 def configured(config: C, options: Mapping[str, Any]) -> C:

@@ -10,9 +10,9 @@ from typing import Any
 import xarray as xr
 
 from varkit.agents.given import as_agents
-from varkit.api.arguments import AgentSources, C, configured, entry_point
+from varkit.api.arguments import SETTINGS, AgentSources, C, configured, entry_point, site_of
 from varkit.baselines import ActionBaseline, Baseline
-from varkit.config.settings import CompareConfig, DecomposeConfig
+from varkit.config.settings import CompareConfig, DecomposeConfig, TrialConfig
 from varkit.core.errors import UsageError
 from varkit.core.progress import Mapper, Progress, reporting
 from varkit.episodes.returns import Critic
@@ -124,6 +124,41 @@ def compare(
         return run_and_save(COMPARE, agents, config, site, out, overwrite, estimators=own or None)
 
 
+@entry_point(TrialConfig, candidates="Sequence[str | Mapping[str, Any]]", settings=SETTINGS)
+def trial(
+    agent: AgentSources,
+    env: EnvSource | None = None,
+    *,
+    config: TrialConfig | None = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    progress: bool | Progress = False,
+    mapper: Mapper = map,
+    **options: Any,
+) -> xr.Dataset:
+    """Fork an agent, train the forks under changed settings, and confirm the best change on fresh seeds.
+
+    Args:
+        agent: A Stable-Baselines3 model, or anything else that `load_agent` reads. It is left as it is.
+
+    Returns:
+        Estimates along `stat`, such as `gain` by candidate. The attribute `advice` is the verdict in words,
+        and `recommendation` is the confirmed change as JSON.
+
+    Examples:
+        >>> import tempfile, varkit
+        >>> with tempfile.TemporaryDirectory() as run:
+        ...     _ = varkit.train(env="CartPole-v1", iterations=1, batch_steps=500, max_kl=1e-6, out=run)
+        ...     result = varkit.trial(run, candidates=[{"max_kl": 0.02}], steps=3000, seeds=6)
+        >>> result.attrs["recommendation"]
+        '{"max_kl": 0.02}'
+    """
+    config = configured(config or TrialConfig(), options)
+    agents = as_agents(agent, env, config.horizon, None)
+    with reporting(progress) as shown:
+        return run_and_save(probe_named("trial"), agents, config, site_of(shown, mapper), out, overwrite)
+
+
 @entry_point()
 def run_probe(
     probe: Probe[C] | str,
@@ -157,4 +192,4 @@ def run_probe(
     config = configured(config or probe.config(), options)
     agents = as_agents(policy, env, config.horizon, critic)
     with reporting(progress) as shown:
-        return run_and_save(probe, agents, config, Site(shown, mapper), out, overwrite)
+        return run_and_save(probe, agents, config, site_of(shown, mapper), out, overwrite)

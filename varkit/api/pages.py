@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from varkit.agents.given import as_agent
-from varkit.api.arguments import AgentSource, configured, entry_point
+from varkit.api.arguments import SETTINGS, AgentSource, configured, entry_point, site_of
 from varkit.config.settings import ReportConfig
 from varkit.core.progress import Mapper, Progress, reporting
 from varkit.reports import Report, make_report
 from varkit.simulators import EnvSource
 
 
-@entry_point(ReportConfig)
+@entry_point(ReportConfig, settings=SETTINGS)
 def report(
     agent: AgentSource,
     env: EnvSource | None = None,
@@ -25,14 +25,14 @@ def report(
     mapper: Mapper = map,
     **options: Any,
 ) -> Report:
-    """Write one self-contained page that says where an agent's gradient noise comes from, and what to change.
+    """Write one self-contained page that says which change makes an agent learn faster, and why.
 
     Args:
         agent: One agent, in any form that `decompose` takes. A folder of checkpoints means its last.
         out: The page. Its datasets are written beside it, and the same call resumes if it was killed.
 
     Returns:
-        The answers and their datasets. In a notebook it shows the page.
+        The recommendation, the answers and their datasets. In a notebook it shows the page.
 
     Examples:
         >>> import tempfile, varkit
@@ -44,4 +44,6 @@ def report(
     """
     config = configured(config or ReportConfig(), options)
     with reporting(progress) as shown:
-        return make_report(as_agent(agent, env, config.horizon), config, Path(out), overwrite, shown, mapper)
+        return make_report(
+            as_agent(agent, env, config.horizon), config, Path(out), overwrite, site_of(shown, mapper)
+        )

@@ -148,4 +148,10 @@ def _add_config(parser: _Parser, config: type) -> None:
         if field.default not in (None, ()):
             values = field.default if isinstance(field.default, tuple) else [field.default]
             text += f" Default: {' '.join(map(label, values))}."
-        parser.add_argument(f"--{field.name.replace('_', '-')}", help=text.replace("%", "%%"), **options)  # type: ignore[arg-type]
+        flags = [f"--{field.name.replace('_', '-')}"]
+        if flag := field.metadata.get("flag"):
+            flags, options = (
+                [flag, *flags],
+                {"dest": field.name, "action": "append", "metavar": "KEY=VALUE,..."},
+            )
+        parser.add_argument(*flags, help=text.replace("%", "%%"), **options)  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ import xarray as xr
 import varkit
 from varkit.agents import Agent, is_series, load_agent
 from varkit.agents.given import load_series
+from varkit.api.arguments import site_of
 from varkit.api.results import tables_of
 from varkit.cli.display import say, show_paths, show_progress, show_tables
 from varkit.cli.parser import as_flags
@@ -47,7 +48,7 @@ def report(out: Path | None = None, overwrite: bool = False, **flags: Any) -> No
 
     out = out or _free("report.html", overwrite, files_of)
     with _shown_if_unsaved(_show_report), _probing(ReportConfig, flags, False) as (agents, site):
-        page = make_report(agents[0], ReportConfig(**flags), out, overwrite, wording=as_flags, **site)
+        page = make_report(agents[0], ReportConfig(**flags), out, overwrite, site_of(**site), as_flags)
     _show_report(page)
     show_paths(page.paths)
 

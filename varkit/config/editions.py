@@ -52,10 +52,13 @@ FIRST_PRESETS: dict[str, Keys] = {
     },
 }  # fmt: skip
 ADDED: dict[type, Keys] = {
-    TrainConfig: {},
+    TrainConfig: {
+        "learning_rate": None, "n_epochs": 10, "minibatch": 128, "clip_range": 0.2, "ent_coef": 0.0,
+        "max_grad_norm": 0.5,
+    },
     DecomposeConfig: {},
     CompareConfig: {"n_steps": None, "n_envs": None, "normalize_advantage": None},
-}
+}  # fmt: skip
 """Each later key, with the value that a config stored without it has."""
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from varkit.config.changes import change_of, text_of
 from varkit.config.validation import KnowsGiven, checked, named_fields, stored_name, validate
 from varkit.core.errors import UsageError
 
@@ -15,6 +16,8 @@ MAX_HORIZON = 100_000
 MAX_BUDGET = 100_000_000_000
 MIN_UNITS = 30
 """The fewest episodes or replicate batches from which an interval is given."""
+MIN_SEEDS = 6
+"""The fewest seeds on which a trial confirms a change."""
 FACTORY = "<function>"
 """A run's `env` where a function made the environment."""
 
@@ -28,6 +31,7 @@ CountOrZero = Annotated[int, Field(ge=0, le=1_000_000)]
 Replicates = Annotated[int, Field(ge=MIN_UNITS, le=10_000_000)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
 Sizes = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=16)]
 Folds = Annotated[tuple[Count, ...], Field(max_length=32)]
 BaselineName = Literal["none", "constant", "time", "leave-one-out", "linear", "mlp", "horizon", "optimal"]
@@ -37,7 +41,7 @@ Term = Literal["trajectory", "action", "state"]
 
 @dataclass(frozen=True)
 class TrainConfig(KnowsGiven):
-    """Train a policy by TRPO or TNPG with a K-fold baseline.
+    """Train a policy by TRPO, TNPG, PPO or A2C with a K-fold baseline.
 
     Examples:
         >>> TrainConfig(preset="paper", folds=4).batch_steps
@@ -46,8 +50,8 @@ class TrainConfig(KnowsGiven):
 
     env: str = "Hopper-v5"
     """A Gymnasium id."""
-    algo: Literal["trpo", "tnpg"] = "trpo"
-    """TRPO backtracks; TNPG tries the full step, and discards it if it breaks the limit or gains nothing."""
+    algo: Literal["trpo", "tnpg", "ppo", "a2c"] = "trpo"
+    """TRPO backtracks; TNPG tries only the full step; PPO takes clipped Adam steps; A2C takes one step."""
     folds: Count = 1
     """K. With 1, the baseline is the one fitted on the previous batch."""
     same_batch: bool = False
@@ -98,10 +102,22 @@ class TrainConfig(KnowsGiven):
     """Standardise the policy's inputs by the statistics of earlier batches."""
     cg_steps: Count = 10
     """Conjugate-gradient steps."""
-    cg_damping: Annotated[float, Field(ge=0)] = 0.1
+    cg_damping: NotNegative = 0.1
     """Added to the diagonal of the Fisher matrix."""
     backtracks: Count = 15
     """TRPO's line-search trials, each 0.8 of the last."""
+    learning_rate: Positive | None = None
+    """The step size of PPO and A2C. Default: 0.0003 for PPO, 0.001 for A2C."""
+    n_epochs: Count = 10
+    """PPO's passes over a batch."""
+    minibatch: BatchSteps = 128
+    """The most steps in one of PPO's minibatches."""
+    clip_range: Positive = 0.2
+    """How far from 1 PPO lets a step's probability ratio gain."""
+    ent_coef: NotNegative = 0.0
+    """The entropy bonus of PPO and A2C."""
+    max_grad_norm: Positive = 0.5
+    """PPO and A2C shorten a longer gradient to this."""
 
     probe_every: CountOrZero = 0
     """Probe the first policy, each Nth and the last. Training stays bit-identical."""
@@ -269,9 +285,49 @@ class CompareConfig(BatchConfig):
     """Measure the Fisher cosine between the folds' steps, in one replicate of each group."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ForkConfig(BatchConfig):
+    """What all that trains an agent on takes."""
+
+    settings: tuple[str, ...] = field(default=(), metadata={"flag": "--set"})
+    """The settings that the agent's file lacks, as KEY=VALUE in its library's names. They also override."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "settings", tuple(filter(None, [text_of(change_of(self.settings))])))
+        super().__post_init__()
+
+
 @dataclass(frozen=True)
-class ReportConfig(BatchConfig):
-    """Say on one page where an agent's gradient noise comes from, and what to change.
+class TrialConfig(ForkConfig):
+    """Fork an agent, train the forks under changed settings, and confirm the best change on fresh seeds.
+
+    Examples:
+        >>> TrialConfig(candidates=[{"learning_rate": 1e-4}, "n_steps=4096, gae_lambda=0.9"]).candidates
+        ('learning_rate=0.0001', 'n_steps=4096,gae_lambda=0.9')
+    """
+
+    candidates: Annotated[tuple[str, ...], Field(max_length=256)] = field(
+        default=(), metadata={"flag": "--try"}
+    )
+    """The changes to try, each as KEY=VALUE,KEY=VALUE in the agent's library's names. Default: a search."""
+    budget: Budget = 3_000_000
+    """Simulator steps to spend, all counted."""
+    steps: Budget | None = None
+    """The environment steps for which each fork trains. Default: as many as the budget allows."""
+    seeds: Annotated[int, Field(ge=MIN_SEEDS, le=10_000)] | None = None
+    """The fresh seeds on which the best change is confirmed. Default: about 14."""
+
+    def __post_init__(self) -> None:
+        each = self.candidates if isinstance(self.candidates, list | tuple) else [self.candidates]
+        object.__setattr__(self, "candidates", tuple(text_of(change_of(x)) for x in each))
+        if "" in self.candidates:
+            raise UsageError("a candidate is empty. The unchanged agent is always tried")
+        super().__post_init__()
+
+
+@dataclass(frozen=True)
+class ReportConfig(ForkConfig):
+    """Say on one page which change makes an agent learn faster, and where its gradient noise comes from.
 
     Examples:
         >>> ReportConfig(n_steps=128, n_envs=8).n_envs
@@ -279,6 +335,6 @@ class ReportConfig(BatchConfig):
     """
 
     budget: Budget | None = None
-    """Simulator steps for the two probes together. Default: 5 million, or what 30 of its batches need."""
+    """Simulator steps for the three probes together. Default: 5 million, or what its batches need."""
     batch_steps: BatchSteps | None = None
     """The agent's batch size. Default: the one in its file, or 2,048."""

@@ -119,7 +119,9 @@ def _estimator_key(key: str) -> str:
 
 
 def _value(key: str, text: str) -> Any:
+    return layer_sizes(text) if key == "baseline_sizes" else from_text(text)
+
+
+def layer_sizes(text: str) -> tuple[Any, ...]:
     """Commas part the keys, so layers are written as in a run's name: 8, 64-64 or none."""
-    if key == "baseline_sizes":
-        return () if text == "none" else tuple(map(from_text, re.split("[-x]", text)))
-    return from_text(text)
+    return () if text == "none" else tuple(map(from_text, re.split("[-x]", text)))

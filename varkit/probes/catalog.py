@@ -4,7 +4,7 @@ import re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from varkit.config.settings import CompareConfig, DecomposeConfig, ProbeConfig
+from varkit.config.settings import CompareConfig, DecomposeConfig, ProbeConfig, TrialConfig
 from varkit.config.validation import nearest
 from varkit.core.errors import UsageError
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 BUILT_IN: dict[str, type[ProbeConfig]] = {
     "decompose": DecomposeConfig,
     "compare": CompareConfig,
+    "trial": TrialConfig,
 }
 """Each has a folder here, whose `probe.py` defines `PROBE`."""
 TAKEN = ("demo", "train", "report", "sweep", "study", "summary", "plot", "grid", "cells")

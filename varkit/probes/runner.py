@@ -1,8 +1,8 @@
 """The one runner. It opens the agent's task, and gives a probe its workers, its progress and its resuming."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
@@ -27,6 +27,9 @@ from varkit.stats.sums import Sums
 T = TypeVar("T")
 S = TypeVar("S", bound=Sums)
 
+MAX_PROCESSES = 8
+"""A trial has about this many pieces of work at a time."""
+
 
 @dataclass(frozen=True)
 class Site:
@@ -35,6 +38,8 @@ class Site:
     progress: Progress = silent
     mapper: Mapper = map
     journals: Journals = field(default_factory=Journals)
+    processes: Callable[[int], AbstractContextManager[Mapper]] | None = None
+    """Starts that many local workers, for work that threads cannot share."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,12 @@ class _Piece(Generic[T, S]):
             raise UsageError(f"a piece of work gave a {type(sums).__name__}, not a {self.kind.__name__}")
         # As the journal would give them back: what could not be resumed fails now.
         return Work(self.kind.from_arrays(sums.arrays()), self.subject.simulator.steps - before)
+
+
+def _sampled(subject: Subject) -> bytes:
+    with serial_blas():
+        data = subject.sample(2, stream(0, "processes")).trajectories
+    return data.observations.tobytes() + data.rewards.tobytes()
 
 
 @dataclass
@@ -81,6 +92,28 @@ class Runner:
             self.seconds_per_step = (perf_counter() - started) / sampled
         self.steps += len(batch.trajectories) - len(self.pilot.trajectories)
         return batch
+
+    @contextmanager
+    def on_all_cores(self) -> Iterator[None]:
+        """Inside, pieces run in a process for each thread, unless the user chose where they run.
+
+        Another process must first show the same episodes. It may not, if the environment cannot be sent
+        there or reads what this program has set in a module.
+        """
+        site, threads = self._site, min(self.subject.threads, MAX_PROCESSES)
+        with ExitStack() as stack:
+            if site.mapper is map and site.processes and threads > 1:
+                try:
+                    mapper = stack.enter_context(site.processes(threads))
+                    [theirs] = mapper(_sampled, [self.subject])
+                except Exception as error:  # The environment's own code runs there, and may raise anything.
+                    theirs = repr(error).encode()
+                if theirs == _sampled(self.subject):
+                    self._site = replace(site, mapper=mapper)
+                else:
+                    log.info("another process does not give the same episodes, so this runs on one core")
+            yield
+        self._site = site
 
     def totals(self, name: str, kind: type[S], work: Callable[[T], S], groups: Sequence[Sequence[T]]) -> S:
         """The sum of `work` over each group's orders, along "group": run on the workers, or read from disk.

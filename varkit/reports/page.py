@@ -15,7 +15,6 @@ from varkit import __version__
 from varkit.agents.record import Agent
 from varkit.config.settings import ReportConfig
 from varkit.core.errors import UsageError
-from varkit.core.progress import Mapper, Progress
 from varkit.drawing.style import rendered, styled
 from varkit.probes.journal import journals_beside
 from varkit.probes.runner import Site
@@ -68,8 +67,7 @@ def make_report(
     config: ReportConfig,
     page: Path,
     overwrite: bool,
-    progress: Progress,
-    mapper: Mapper,
+    site: Site,
     wording: Callable[[str], str] = str,
 ) -> Report:
     """`wording` rewrites the page's text, as the command line does to name flags."""
@@ -78,7 +76,7 @@ def make_report(
     for path in files_of(page):
         store.require_writable(path, overwrite)
     with journals_beside(page) as journals:
-        evidence = gather(agent, config, Site(progress, mapper, journals))
+        evidence = gather(agent, config, replace(site, journals=journals))
         return _write(evidence, page, overwrite, wording)
 
 

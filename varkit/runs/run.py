@@ -62,6 +62,7 @@ def train(
         closing(make_simulator(env, threads=threads)) as simulator,
     ):
         # Whatever can be refused is refused before the folder is touched.
+        build_rule(config)
         start = first_iterate(config, simulator, estimator or build_estimator(config))
         for note in traits_of(simulator).notes:
             log.info("%s", note)

@@ -8,18 +8,17 @@ from varkit.estimators import Estimator, PolicyGradient
 from varkit.estimators.catalog import KEYS
 from varkit.estimators.unused import Unused, require_used, unused_by_estimator
 from varkit.probes.catalog import BUILT_IN, probe_named
+from varkit.updates.catalog import unused_by_rule
 
 
 def unused_in_training(config: TrainConfig, discrete: bool = False) -> dict[str, Unused]:
-    unused = unused_by_estimator(config)
+    unused = unused_by_estimator(config) | unused_by_rule(config)
     if config.same_batch:
         unused["average"] = Unused("same_batch has no folds to average", "gradient")
-    elif config.average != "gradient":
+    elif config.average != "gradient" and "average" not in unused:
         unused.pop("folds", None)
     if config.policy_sizes:
         unused.pop("linear_last_layer", None)
-    if config.algo == "tnpg":
-        unused["backtracks"] = Unused("TNPG tries only the full step")
     if discrete:
         unused["initial_std"] = Unused("the actions are discrete")
     for name in BUILT_IN.keys() - config.probes:

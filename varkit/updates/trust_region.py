@@ -62,10 +62,11 @@ def line_search(
     step: np.ndarray,
     max_kl: float,
     trials: int,
+    factor: float = BACKTRACK,
 ) -> Search:
     """The first of step, 0.8 step, ... within the limit and with a gain. `evaluate` gives (gain, KL)."""
     for trial in range(trials):
-        candidate = (parameters + BACKTRACK**trial * step).astype(parameters.dtype)
+        candidate = (parameters + factor**trial * step).astype(parameters.dtype)
         gain, kl = evaluate(candidate)
         if kl <= max_kl and gain > 0:
             return Search(candidate, "accepted", trial + 1, kl)

@@ -2,13 +2,9 @@
 
 from dataclasses import asdict, dataclass
 from math import inf
-from typing import Annotated, Protocol
+from typing import Protocol
 
-from pydantic import Field
-
-from varkit.config.settings import BatchSteps, Count, CountOrZero, Fraction, Positive
-
-NotNegative = Annotated[float, Field(ge=0)]
+from varkit.config.settings import BatchSteps, Count, CountOrZero, Fraction, NotNegative, Positive
 
 
 @dataclass(frozen=True)

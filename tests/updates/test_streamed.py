@@ -1,0 +1,221 @@
+"""Forks against Stable-Baselines3 itself, which is given the same episodes, noise and minibatch orders."""
+
+import warnings
+from collections import deque
+from contextlib import closing
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sb3_contrib import TRPO
+from stable_baselines3 import A2C, PPO
+from stable_baselines3.common import distributions
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+import varkit
+from varkit.core.seeding import stream
+from varkit.probes.trial.probe import forker_of
+from varkit.simulators import make_simulator
+from varkit.updates.streamed import loop
+from varkit.updates.streamed.loop import NOISE_STEPS, advantages_of
+
+STREAMS, N_STEPS, HORIZON, SEED = 3, 24, 17, 5
+
+
+class Numbered(gymnasium.Wrapper):
+    """Its episodes have successive seeds."""
+
+    def __init__(self, env, first):
+        super().__init__(gymnasium.make(env, max_episode_steps=HORIZON))
+        self.next_seed = int(first)
+
+    def reset(self, **_):
+        self.next_seed += 1
+        return self.env.reset(seed=self.next_seed - 1)
+
+
+def streams_of(env, seed):
+    firsts = stream(seed, "episodes").integers(2**62, size=STREAMS)
+    return DummyVecEnv([partial(Numbered, env, first) for first in firsts])
+
+
+class SameOrders(BaseCallback):
+    """Hands SB3 the forks' minibatch orders. It numbers a batch stream by stream, and they step by step."""
+
+    def __init__(self):
+        super().__init__()
+        self.rng, self.orders = stream(SEED, "minibatches"), deque()
+
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        model = self.model
+        theirs = np.arange(STREAMS * model.n_steps).reshape(STREAMS, -1).T.ravel()
+        count = model.n_critic_updates + 1 if isinstance(model, TRPO) else getattr(model, "n_epochs", 1)
+        self.orders = deque(theirs[self.rng.permutation(len(theirs))] for _ in range(count))
+
+
+def saved_agent(folder, algorithm, env, normalize, options, planned=1):
+    """After two updates, of a run that was to be `planned` times as long."""
+    venv = (
+        VecNormalize(streams_of(env, 0), gamma=0.9, clip_reward=1.5, clip_obs=2)
+        if normalize
+        else streams_of(env, 0)
+    )
+    options = options | {
+        "policy_kwargs": {"net_arch": {"pi": [8, 6], "vf": [7]}} | options.get("policy_kwargs", {})
+    }
+    with warnings.catch_warnings(action="ignore"):
+        model = algorithm("MlpPolicy", venv, n_steps=N_STEPS, seed=0, **options)
+    steps = 2 * STREAMS * N_STEPS
+    model.learn(planned * steps, callback=lambda *_: model.num_timesteps <= steps)
+    model.save(folder / "model.zip")
+    if normalize:
+        venv.save(folder / "vecnormalize.pkl")
+    return varkit.load_agent(folder / "model.zip", env=env)
+
+
+def continued_by_sb3(folder, algorithm, env, family, change, steps, monkeypatch, planned=None):
+    venv = streams_of(env, SEED)
+    if (folder / "vecnormalize.pkl").exists():
+        venv = VecNormalize.load(folder / "vecnormalize.pkl", venv)
+    model, orders = algorithm.load(folder / "model.zip", venv, **change), SameOrders()
+    noise = iter(torch.tensor(family.noise(stream(SEED, "actions"), NOISE_STEPS, STREAMS)))
+    monkeypatch.setattr(
+        distributions.DiagGaussianDistribution,
+        "sample",
+        lambda d: d.distribution.mean + d.distribution.stddev * next(noise),
+    )
+    monkeypatch.setattr(
+        distributions.CategoricalDistribution,
+        "sample",
+        lambda d: (d.distribution.logits + next(noise)).argmax(1),
+    )
+    monkeypatch.setattr(np.random, "permutation", lambda _: orders.orders.popleft())
+    monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
+    if planned is None:
+        return model.learn(steps, callback=orders)
+    end = model.num_timesteps + steps
+
+    class Stop(BaseCallback):
+        def _on_step(self):
+            return model.num_timesteps <= end
+
+    return model.learn(planned - model.num_timesteps, callback=[orders, Stop()], reset_num_timesteps=False)
+
+
+def forked(agent, changes, steps, seeds=None):
+    with closing(make_simulator(agent.spec, horizon=HORIZON)) as simulator:
+        forks = list(zip(changes, seeds or [SEED] * len(changes), strict=True))
+        return forker_of(agent, varkit.TrialConfig()).train(simulator, forks, steps)
+
+
+def assert_same_move(start, ours, theirs):
+    assert np.abs(theirs - start).max() > 1e-4
+    assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs - start)
+
+
+LIKE_TF = {"optimizer_class": RMSpropTFLike, "optimizer_kwargs": {"eps": 1e-5, "weight_decay": 0.01}}
+ADAMW = {"optimizer_class": torch.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.5}}
+CASES = {
+    "ppo": (PPO, "CartPole-v1", False, {"batch_size": 16, "n_epochs": 3}, {}),
+    "ppo, clipping": (
+        PPO, "Pendulum-v1", True, {"batch_size": 32, "n_epochs": 4, "ent_coef": 0.05, "clip_range_vf": 0.02},
+        {"learning_rate": 0.01, "clip_range": 0.05, "gamma": 0.8, "n_steps": 12},
+    ),
+    "ppo, stopping early": (
+        PPO, "CartPole-v1", True, {"batch_size": 16, "n_epochs": 8, "policy_kwargs": ADAMW},
+        {"learning_rate": 0.01, "target_kl": 0.001, "ent_coef": 0.1, "normalize_advantage": False},
+    ),
+    "ppo, schedules": (
+        PPO, "Hopper-v5", True,
+        {"batch_size": 36, "learning_rate": LinearSchedule(0.005, 0, 1), "clip_range": LinearSchedule(0.1, 0.01, 1)}, {},
+    ),
+    "a2c": (A2C, "CartPole-v1", False, {"ent_coef": 0.1}, {"gae_lambda": 0.7}),
+    "a2c, like TensorFlow": (
+        A2C, "Pendulum-v1", True, {"policy_kwargs": LIKE_TF, "normalize_advantage": True}, {"learning_rate": 0.1},
+    ),
+    "trpo": (TRPO, "CartPole-v1", False, {"batch_size": 16, "n_critic_updates": 2}, {"target_kl": 0.05}),
+    "trpo, thinned": (
+        TRPO, "Pendulum-v1", True, {"batch_size": 32, "sub_sampling_factor": 2, "cg_max_steps": 3},
+        {"target_kl": 0.5, "line_search_shrinking_factor": 0.6},
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", CASES)
+def test_three_updates_move_actor_critic_and_normaliser_as_sb3_does(case, tmp_path, monkeypatch):
+    algorithm, env, normalize, options, change = CASES[case]
+    agent, steps = saved_agent(tmp_path, algorithm, env, normalize, options), 3 * STREAMS * N_STEPS
+    stacks, update = [], loop.update
+    monkeypatch.setattr(loop, "update", lambda stack, *rest: stacks.append(stack) or update(stack, *rest))
+    [fork] = forked(agent, [change], steps)
+    model = continued_by_sb3(tmp_path, algorithm, env, agent.policy.family, change, steps, monkeypatch)
+    theirs = varkit.load_agent(model, env=env)
+    assert_same_move(agent.policy.parameters, fork.policy.parameters, theirs.policy.parameters)
+    assert_same_move(agent.learner.critic_parameters, stacks[-1].critics[0], theirs.learner.critic_parameters)
+    assert stacks[-1].moments["step"][0] == theirs.learner.moments["step"]
+    if normalize:
+        np.testing.assert_allclose(fork.policy.normalizer.mean, theirs.policy.normalizer.mean, atol=1e-4)
+        np.testing.assert_allclose(fork.policy.normalizer.std, theirs.policy.normalizer.std, rtol=1e-3)
+    if case == "ppo, stopping early":
+        assert theirs.learner.moments["step"] - agent.learner.moments["step"] < 3 * 8 * 5 / 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_unfinished_schedule_goes_on_from_where_it_is(tmp_path, monkeypatch):
+    options, steps = {"batch_size": 36, "learning_rate": LinearSchedule(0.01, 0, 1)}, 2 * STREAMS * N_STEPS
+    agent = saved_agent(tmp_path, PPO, "CartPole-v1", False, options, planned=3)
+    [fork] = forked(agent, [{}], steps)
+    model = continued_by_sb3(
+        tmp_path, PPO, "CartPole-v1", agent.policy.family, {}, steps, monkeypatch, 3 * steps
+    )
+    theirs = varkit.load_agent(model, env="CartPole-v1").policy.parameters
+    assert_same_move(agent.policy.parameters, fork.policy.parameters, theirs)
+
+
+@pytest.mark.parametrize("case", ["ppo, clipping", "a2c", "trpo"])
+def test_a_fork_does_not_depend_on_those_beside_it(case, tmp_path):
+    algorithm, env, normalize, options, change = CASES[case]
+    agent = saved_agent(tmp_path, algorithm, env, normalize, options)
+    changes = [
+        {"n_steps": 7},
+        change,
+        {"learning_rate": 1e30},
+        {"target_kl": 1e-5} if "ppo" in case else {},
+        {},
+    ]
+    together = forked(agent, changes, 200, seeds=[1, 2, 3, 4, 5])
+    for seed, (change, fork) in enumerate(zip(changes, together, strict=True), start=1):
+        [alone] = forked(agent, [change], 200, seeds=[seed])
+        np.testing.assert_array_equal(alone.policy.parameters, fork.policy.parameters)
+        assert fork.diverged == (seed == 3)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.integers(0, 1000), st.integers(1, 9), st.floats(0, 1), st.floats(0, 1))
+def test_advantages_are_sums_of_td_errors_up_to_an_ending_or_the_cut(seed, steps, gamma, gae_lambda):
+    rng = np.random.default_rng(seed)
+    rewards, values, ended = (
+        rng.normal(size=(steps, 1)),
+        rng.normal(size=(steps + 1, 1)),
+        rng.random((steps, 1)) < 0.3,
+    )
+    found = advantages_of(rewards, ended, values, np.array([gamma]), np.array([gae_lambda]))
+    for start in range(steps):
+        total = 0.0
+        for t in range(start, steps):
+            error = rewards[t, 0] + gamma * values[t + 1, 0] * (not ended[t, 0]) - values[t, 0]
+            total += (gamma * gae_lambda) ** (t - start) * error
+            if ended[t, 0]:
+                break
+        assert found[start, 0] == pytest.approx(total)

@@ -1,0 +1,1 @@
+"""Forks of an agent, trained on under changed settings."""

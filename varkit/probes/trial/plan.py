@@ -1,0 +1,62 @@
+"""How a trial's budget is divided into forks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, lcm
+
+from varkit.config.changes import Change
+from varkit.config.settings import MIN_SEEDS, TrialConfig
+from varkit.core.errors import BudgetTooSmall, UsageError
+from varkit.probes.trial.forker import Forker
+from varkit.probes.trial.forks import PLACEBO, TEST_SHARE, fork_cost, label_of
+
+SEARCH_FORKS = 24, 72
+"""The fewest forks that a search can do with, and the number that it wants, before its confirmation."""
+FRESH_SEEDS = 14
+MOST = 4
+"""Short forks leave steps for more of them, up to this many times the usual number."""
+MARGIN = 1.04
+"""Episodes lengthen as forks learn."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    budget: int
+    """The steps that it should take."""
+    steps: int
+    """Of each fork."""
+    search_forks: int
+    fresh_seeds: int
+
+
+def plan_for(
+    config: TrialConfig, forker: Forker, changes: Sequence[Change], spent: int, episode_length: float
+) -> Plan:
+    """Forks are as long as the budget allows. Where a batch is large they are fewer, since each needs two."""
+    rows, fresh = len(changes) + 1, config.seeds or FRESH_SEEDS
+    fewest, wanted = SEARCH_FORKS if not changes else (3 * rows, max(3, min(fresh // 2, 72 // rows)) * rows)
+    if len(changes) == 1:
+        fewest = wanted = 0
+    fewest, wanted = fewest + 2 * (config.seeds or MIN_SEEDS), wanted + 2 * fresh
+    batches = {
+        label_of(x): forker.batch_steps({key: x[key] for key in x if key != PLACEBO}) for x in ({}, *changes)
+    }
+    budget, largest = config.budget, max(batches.values())
+    if (steps := config.steps) is None:
+        steps = max(int((budget - spent) / MARGIN / wanted / (1 + TEST_SHARE)), 2 * largest)
+        # Where it can, the length holds whole batches of every size that may be tried.
+        units = [lcm(*batches.values()) * size for size in ((1,) if changes else (4, 1))]
+        unit = next((x for x in units if x <= 1.3 * steps), largest)
+        steps = unit * max(1, int(steps / unit + 0.3))
+    elif steps < largest:
+        label = max(batches, key=batches.__getitem__)
+        raise UsageError(f"`steps=` is {steps:,}, less than one batch of {largest:,} steps ({label})")
+    cost = MARGIN * fork_cost(steps, episode_length)
+    if (count := int((budget - spent) / cost)) < fewest:
+        raise BudgetTooSmall(budget, spent + cost * fewest)
+    count = min(count, wanted * (MOST if config.seeds is None else 1))
+    if config.seeds is None:
+        fresh = min(max(MIN_SEEDS, count * fresh // wanted), MIN_SEEDS + (count - fewest) // 2)
+    return Plan(
+        min(budget, spent + ceil(count * cost)), steps, 0 if len(changes) == 1 else count - 2 * fresh, fresh
+    )

@@ -1,0 +1,165 @@
+"""Forks of a varkit run. They go on in the run's own training loop."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from varkit.agents.record import Agent
+from varkit.config.changes import Change, change_of, text_of
+from varkit.config.settings import FACTORY, TrainConfig, TrialConfig
+from varkit.config.validation import checked, label, named_fields
+from varkit.core.errors import RunError, UsageError
+from varkit.core.seeding import stream
+from varkit.episodes.rollout import collect
+from varkit.estimators import Batch, PolicyGradient, build_estimator
+from varkit.estimators.catalog import KEYS, layer_sizes
+from varkit.estimators.unused import Unused, require_used, unused_by_estimator
+from varkit.policies import MLPPolicy
+from varkit.probes.trial.knobs import KNOBS, Knob
+from varkit.simulators import Simulator
+from varkit.updates import Iterate, batch_episodes, build_rule, iterates
+from varkit.updates.catalog import RULE_KEYS, learning_rate_of, unused_by_rule
+from varkit.updates.forks import Log, Trained
+
+CHANGEABLE = tuple(x for x in ("algo", "batch_steps", "gamma", *RULE_KEYS, *KEYS) if x != "linear_last_layer")
+KEEP_FITS = ("folds", "same_batch", "gae_lambda", "standardize", "scale", "ipg")
+"""The keys of an estimator under which its fitted baselines stay of use."""
+
+
+def _unused(config: TrainConfig) -> dict[str, Unused]:
+    return unused_by_estimator(config) | unused_by_rule(config)
+
+
+@dataclass(frozen=True, eq=False)
+class RunForker:
+    start: Iterate
+    trained_with: TrainConfig
+    given: Change
+
+    @classmethod
+    def of(cls, agent: Agent, start: Iterate, config: TrialConfig) -> "RunForker":
+        if agent.estimator is None or agent.training is None or not isinstance(agent.policy, MLPPolicy):
+            raise UsageError(f"{agent.name} was trained with an estimator that its checkpoint does not hold")
+        if (config.n_steps, config.n_envs, config.normalize_advantage) != (None,) * 3:
+            raise UsageError("a varkit run's batches are whole episodes: give batch_steps with `settings=`")
+        own = {key: x for key in ("gamma", "gae_lambda") if (x := getattr(config, key)) is not None}
+        plain = Iterate(**{x.name: getattr(start, x.name) for x in fields(Iterate)})
+        forker = cls(replace(plain, policy=agent.policy, estimator=agent.estimator), agent.training, {})
+        return replace(forker, given=forker.checked(change_of([*config.settings, own])))
+
+    def _config(self, change: Change, **more: Any) -> TrainConfig:
+        return replace(self.trained_with, **{**self.given, **change, **more})
+
+    @property
+    def defaults(self) -> Change:
+        return self._settings(TrainConfig(algo=self._config({}).algo))
+
+    @property
+    def knobs(self) -> Mapping[str, Knob]:
+        unused = _unused(self._config({}))
+        return {key: KNOBS[key] for key in CHANGEABLE if key in KNOBS and key not in unused}
+
+    @property
+    def alternatives(self) -> Sequence[Change]:
+        """K, and the estimator."""
+        config, changes = self._config({}), []
+        options: list[Change] = [
+            *({"folds": count} for count in (1, 4)),
+            *({"baseline": name} for name in ("linear", "horizon")),
+            {"action_baseline": "full" if config.action_baseline == "none" else "none"},
+            {"standardize": True},
+            {"same_batch": False},
+        ]
+        for change in options:
+            with suppress(UsageError):
+                changes.append(self.checked(change))
+        return changes
+
+    @staticmethod
+    def _settings(config: TrainConfig) -> dict[str, Any]:
+        settings = {key: getattr(config, key) for key in CHANGEABLE}
+        return settings | {
+            "gae_lambda": build_estimator(config).gae_lambda,
+            "learning_rate": learning_rate_of(config),
+        }
+
+    def current(self, steps: int) -> dict[str, Any]:
+        return self._settings(self._config({}))
+
+    def now(self, key: str, steps: int) -> str:
+        return label(self.current(steps).get(key))
+
+    def checked(self, change: Change) -> Change:
+        change = named_fields(TrainConfig, change)
+        for key, value in change.items():
+            if key not in CHANGEABLE:
+                raise UsageError(f"a fork cannot change {key}; it can change {', '.join(CHANGEABLE)}")
+            if value is None and isinstance(getattr(self.trained_with, key), str):
+                value = "none"
+            elif key == "baseline_sizes" and not isinstance(value, list | tuple):
+                value = layer_sizes(label(value))
+            change[key] = checked(TrainConfig, key, value)
+        config = self._config(change)
+        require_used(config, change, _unused(config))
+        build_rule(config)
+        return change
+
+    def batch_steps(self, change: Change) -> int:
+        length = self.start.episode_length
+        return round(batch_episodes(self._config(change), length) * length)
+
+    def side_by_side(self, simulator: Simulator) -> int:
+        return 2
+
+    def train(self, simulator: Simulator, forks: Sequence[tuple[Change, int]], steps: int) -> list[Trained]:
+        return [self._train(simulator, change, seed, steps) for change, seed in forks]
+
+    def _train(self, simulator: Simulator, change: Change, seed: int, steps: int) -> Trained:
+        """A batch is whole episodes, so the fork stops at the last update that lies within its steps."""
+        config, log = self._config(change, seed=seed, iterations=1_000_000), Log(steps)
+        last = replace(self.start, iteration=0, steps=0, estimator=self._estimator(config, simulator))
+        if config.algo != self.trained_with.algo:
+            last = replace(last, rule_state={})
+        following = iterates(config, build_rule(config), simulator, last, 1)
+        while last.steps + batch_episodes(config, last.episode_length) * last.episode_length / 2 < steps:
+            try:
+                iterate, record = next(following)
+            except RunError:
+                if not change:
+                    raise
+                return Trained(last.policy, log, diverged=True)
+            log.episode(iterate.steps, record["episode_return"], record["episode_length"])
+            if iterate.steps > steps:
+                break
+            log.update(record["kl"], np.nan, 1 - record["explained_variance"])
+            last = iterate
+        return Trained(last.policy, log)
+
+    def _estimator(self, config: TrainConfig, simulator: Simulator) -> PolicyGradient:
+        """It keeps the run's fits where it can. A new baseline is first fitted on a spare batch."""
+        old, new = self.start.estimator, build_estimator(config)
+        assert isinstance(old, PolicyGradient)
+        if all(getattr(config, x) == getattr(self.trained_with, x) for x in KEYS if x not in KEEP_FITS):
+            count = len(new.fitted)
+            return replace(
+                new, fitted=(old.fitted * count)[:count], fitted_actions=(old.fitted_actions * count)[:count]
+            )
+        policy, rng = self.start.policy, stream(config.seed, "first fit")
+        data = collect(simulator, policy, batch_episodes(config, self.start.episode_length), rng)
+        return new.weigh(Batch(data, policy, config.gamma, simulator.horizon), rng)[1]
+
+    def code(self, change: Change, steps: int) -> str:
+        config = self._config(change)
+        usual, unused = TrainConfig(preset=config.preset, algo=config.algo), _unused(config)
+        keys = [x.name for x in fields(config) if x.name not in unused and x.name != "threads"]
+        values = {key: getattr(config, key) for key in keys}
+        named = ["env", *["algo"] * (config.algo != "trpo"), *["preset"] * (config.preset != "default")]
+        given = {key: x for key, x in values.items() if key in (*named, *change) or x != getattr(usual, key)}
+        arguments = (f"{key}={'make_env' if x == FACTORY else repr(x)}" for key, x in given.items())
+        return f"varkit.train({', '.join(arguments)})"
+
+    def notes(self, steps: int) -> list[str]:
+        return [f"All forks, the unchanged too, have {text_of(self.given)}."] * bool(self.given)

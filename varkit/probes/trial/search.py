@@ -1,0 +1,88 @@
+"""The search for the change that is worth confirming: wide at first, then more seeds for fewer candidates."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from varkit.config.changes import UNCHANGED, Change
+from varkit.core.errors import UsageError
+from varkit.probes.trial.forker import Forker
+from varkit.probes.trial.forks import Forks, Outcomes, label_of
+
+FAR_NOTCHES = 1.4
+"""A setting this far from its library's default is also tried there."""
+FIRST_SHARE = 0.45
+SURVIVORS, FINALISTS = 4, 3
+
+
+def search(forks: Forks, count: int) -> None:
+    """Spend about `count` forks."""
+    forker, steps = forks.forker, forks.steps
+    first = _possible(forker, steps, _first_candidates(forker, steps))[: count - 1]
+    forks.run(first, max(1, int(FIRST_SHARE * count / (len(first) + 1) + 0.25)))
+    best = ranking(forks)
+    second = _possible(forker, steps, [*best[:2], *_variations(forker, steps, best), *best[2:SURVIVORS]])
+    left = count - forks.count
+    if (second := second[: max(left // 2 - 1, 0)]) and len(second) > 1:
+        forks.run(second, max(2, int(0.6 * left / (len(second) + 1))))
+    finalists = ranking(forks)[:FINALISTS]
+    if seeds := (count - forks.count) // (len(finalists) + 1):
+        forks.run(finalists, seeds)
+
+
+def ranking(forks: Forks) -> list[Change]:
+    """Best first, without those that diverged. A mean over few seeds counts for less than one over many."""
+    scores = {label: [_score(x) for x in by_seed.values()] for label, by_seed in forks.outcomes.items()}
+    usual = np.mean(scores.pop(UNCHANGED))
+    merits = {
+        key: (sum(x) - len(x) * usual) / (len(x) + 0.5)
+        for key, x in scores.items()
+        if not forks.diverged(key)
+    }
+    return [forks.changes[label] for label in sorted(merits, key=lambda label: -merits[label])]
+
+
+def _score(fork: Outcomes) -> float:
+    """The last training episodes cost nothing, and steady the ranking. No reported gain uses them."""
+    last = fork.curves[-2:]
+    return float((fork.returns + last[~np.isnan(last)].sum() / 2) / (1 + (~np.isnan(last)).sum() / 2))
+
+
+def _first_candidates(forker: Forker, steps: int) -> Iterator[Change]:
+    current, knobs, defaults = forker.current(steps), forker.knobs, forker.defaults
+    for key, knob in knobs.items():
+        if abs(knob.notches(current[key], defaults[key])) > FAR_NOTCHES:
+            yield {key: defaults[key]}
+    yield from forker.alternatives
+    for key, knob in knobs.items():
+        for direction in (1, -1):
+            value = knob.turned(current[key], direction)
+            if direction * knob.notches(current[key], value) > 0.3:
+                yield {key: value}
+
+
+def _variations(forker: Forker, steps: int, best: Sequence[Change]) -> Iterator[Change]:
+    """The winners together, and the best two turned further and less far."""
+    current, together = forker.current(steps), dict(best[0]) if best else {}
+    for change in best[1:SURVIVORS]:
+        if len(together) < 3 and not change.keys() & together.keys():
+            together = together | dict(change)
+            yield together
+    for change in best[:2]:
+        [(key, value)] = change.items()
+        if knob := forker.knobs.get(key):
+            way = np.sign(knob.notches(current[key], value))
+            yield from ({key: knob.turned(value, way * notches)} for notches in (0.75, -0.5))
+
+
+def _possible(forker: Forker, steps: int, changes: Iterable[Change]) -> list[Change]:
+    """Those that are distinct, change something, can be applied, and leave a fork one batch or more."""
+    current, kept = forker.current(steps), {}
+    for change in changes:
+        try:
+            change = forker.checked(change)
+        except UsageError:
+            continue
+        if any(x != current[key] for key, x in change.items()) and forker.batch_steps(change) <= steps:
+            kept[label_of(change)] = change
+    return list(kept.values())

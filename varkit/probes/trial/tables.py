@@ -1,0 +1,50 @@
+"""A trial's tables."""
+
+import numpy as np
+import xarray as xr
+
+from varkit.results.formatting import number, percent, show
+from varkit.results.series import is_over_training
+from varkit.results.tables import Table, every_estimate
+
+
+def best_first(result: xr.Dataset) -> xr.Dataset:
+    """Unchanged, the confirmed change, and then the rest by their gain."""
+    gain = result["gain"].sel(stat="estimate").fillna(-np.inf).where(~result["confirmed"], np.inf)
+    return result.isel(candidate=[0, *(1 + np.argsort(-gain.values[1:], kind="stable"))])
+
+
+def gains(result: xr.Dataset) -> Table:
+    rows = []
+    for index, label in enumerate((result := best_first(result))["candidate"].values.tolist()):
+        x = result.isel(candidate=index)
+        mean = x.sel(stat="estimate")
+        gain = show(x["gain"], may_be_zero=True).removesuffix(" (no interval)") if index else "-"
+        seeds = f"{int(x['seeds'])}" + " fresh" * bool(x["confirmed"])
+        seeds += f", {int(x['diverged'])} diverged" * bool(x["diverged"])
+        figures = [
+            ("episode_return", number),
+            ("kl", number),
+            ("clip_fraction", percent),
+            ("critic_error", percent),
+        ]
+        rows.append(
+            [
+                label,
+                gain,
+                seeds,
+                *("-" if mean[name].isnull() else text(float(mean[name])) for name, text in figures),
+            ]
+        )
+    header = ["change", "gain", "seeds", "return", "KL", "clipped", "critic's error"]
+    return Table(f"Forks of {int(result.attrs['fork_steps']):,} steps", header, rows)
+
+
+def tables(result: xr.Dataset) -> list[Table]:
+    if is_over_training(result):
+        [gain] = every_estimate(result[["gain"]].swap_dims({result["train_steps"].dims[0]: "train_steps"}))
+        return [gain._replace(rows=[row for row in gain.rows if row[-1] != "-"])]
+    rows = [["verdict", result.attrs["advice"]], ["to paste", result.attrs["code"]]]
+    rows += [["return at the start", show(result["start_return"], may_be_zero=True)]]
+    rows += [["simulator steps", f"{result.attrs['simulator_steps']:,}"]]
+    return [gains(result), Table("The trial", ["quantity", "value"], [row for row in rows if row[1]])]
