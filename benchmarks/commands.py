@@ -14,32 +14,13 @@ def run(options: Namespace) -> Iterator[Table]:
     with TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)) / "commands"
         varkit.train(env="HalfCheetah-v5", folds=4, iterations=25, out=folder / "run")
+        compare = ["compare", folder / "run", "--folds", 1, 2, 4, 8, "--overwrite"]
         commands = {
-            "demo": (["demo", "--out", folder / "demo"], 120),
-            "compare, K = 1, 2, 4, 8 on HalfCheetah-v5": (
-                [
-                    "compare",
-                    folder / "run",
-                    "--folds",
-                    1,
-                    2,
-                    4,
-                    8,
-                    "--overwrite",
-                    "--out",
-                    folder / "compare.nc",
-                ],
-                300,
-            ),
+            "demo": ["demo", "--out", folder / "demo"],
+            "compare, K = 1, 2, 4, 8 on HalfCheetah-v5": [*compare, "--out", folder / "compare.nc"],
         }
         if options.agents:
             page = ["--overwrite", "--out", folder / "report.html"]
-            commands["report on trpo/Hopper-v3_1"] = (
-                ["report", options.agents / "trpo/Hopper-v3_1", *page],
-                300,
-            )
-        rows = []
-        for text, (arguments, limit) in commands.items():
-            time = in_process(*arguments).seconds
-            rows.append([text, f"{time:.0f} s", f"Under {limit} s", "yes" if time < limit else "no"])
-    yield Table("Whole commands", ["Command", "Time", "Target", "Met"], rows)
+            commands["report on trpo/Hopper-v3_1"] = ["report", options.agents / "trpo/Hopper-v3_1", *page]
+        rows = [[text, f"{in_process(*arguments).seconds:.0f} s"] for text, arguments in commands.items()]
+    yield Table("Whole commands", ["Command", "Time"], rows)

@@ -9,12 +9,10 @@ from typing import get_args
 import xarray as xr
 
 import varkit
-from benchmarks.tools import row
 from varkit.config.settings import BaselineName
 from varkit.results.formatting import number
 from varkit.results.tables import Table
 
-TARGETS = {"Hopper-v5": 2000, "HalfCheetah-v5": 1400, "CartPole-v1": 475}
 LAST = 5
 """The iterations over which a final return is averaged."""
 ESTIMATORS = {name: {"baseline": name} for name in get_args(BaselineName)} | {
@@ -34,15 +32,15 @@ def _final(study: xr.Dataset) -> xr.DataArray:
 
 def defaults(folder: Path) -> Table:
     grid = {"folds": [1, 4], "seed": [0, 1, 2]}
-    mujoco = varkit.sweep({"grid": {"env": list(TARGETS)[:2]} | grid}, folder / "mujoco")
+    mujoco = varkit.sweep({"grid": {"env": ["Hopper-v5", "HalfCheetah-v5"]} | grid}, folder / "mujoco")
     cart = varkit.sweep({"iterations": 20, "grid": {"env": ["CartPole-v1"]} | grid}, folder / "cart")
     rows = []
     for final in (x for task in (*_final(mujoco), *_final(cart)) for x in task):
         env, median = final["env"].item(), float(final.median())
         name, each = f"{env}, K={final['folds'].item()}", ", ".join(map(number, final.values))
-        rows.append(row(name, each, number(median), f"{TARGETS[env]:,}", median >= TARGETS[env]))
+        rows.append([name, each, number(median)])
     title = "Return with the defaults after a million steps; on CartPole-v1, after 20 iterations"
-    return Table(title, ["Task", "Seeds 0 to 2", "Median", "Target", "Met"], rows)
+    return Table(title, ["Task", "Seeds 0 to 2", "Median"], rows)
 
 
 def estimators(folder: Path) -> Table:

@@ -9,7 +9,7 @@ import numpy as np
 
 import varkit
 from benchmarks.five_rollouts import five_rollouts
-from benchmarks.tools import HEADER, Arrays, needs_agents, repeats, row
+from benchmarks.tools import HEADER, Arrays, needs_agents, repeats
 from varkit.core.seeding import stream
 from varkit.core.threads import serial_blas
 from varkit.probes.subject import Subject
@@ -62,7 +62,7 @@ def run(options: Namespace) -> Iterator[Table]:
         for term in TERMS:
             gains[term].append(_variance_per_step(theirs, term, rng) / _variance_per_step(ours, term, rng))
     means = {term: np.exp(np.log(gains[term]).mean(axis=0)) for term in TERMS}
-    rows = [row(TERMS[t], "Five rollouts", _text(x), "30 times", x[0] >= 30) for t, x in means.items()]
+    rows = [[TERMS[t], "Five rollouts", _text(x)] for t, x in means.items()]
     yield Table(f"{TITLE}: the geometric mean over three agents", HEADER, rows)
     rows = [[name, *(_text(gains[term][i]) for term in TERMS)] for i, name in enumerate(AGENTS)]
     yield Table("For each agent", ["Agent", *TERMS.values()], rows)

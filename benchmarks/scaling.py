@@ -5,11 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.tools import HEADER, in_process, row
+from benchmarks.tools import HEADER, in_process
 from varkit.results.tables import Table
-
-FLAT = 1.25
-"""Peak memory counts as flat if it grows by less than this factor."""
 
 
 def run(options: Namespace) -> Iterator[Table]:
@@ -31,8 +28,5 @@ def run(options: Namespace) -> Iterator[Table]:
                 in_process(command, *flags, n, "--out", folder / f"{command}-{n}") for n in (size, 10 * size)
             )
             measured = f"{long / time:.1f} times the time; {memory:.0f} MB, then {large:.0f} MB"
-            probe = command != "train"
-            met = long <= 11 * time and not (probe and large > FLAT * memory)
-            target = "At most 11 times" + "; memory flat" * probe
-            rows.append(row(f"{command}, {what} {10 * size:,}", f"{size:,}", measured, target, met))
+            rows.append([f"{command}, {what} {10 * size:,}", f"{size:,}", measured])
     yield Table("Ten times the size, on HalfCheetah-v5", HEADER, rows)

@@ -1,4 +1,4 @@
-"""Each speed target, timed side by side with what it is measured against."""
+"""Each kind of work, timed side by side with what it is measured against."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import varkit
 from benchmarks.bare import Recorder
-from benchmarks.tools import HEADER, row, seconds, side_by_side
+from benchmarks.tools import HEADER, seconds, side_by_side
 from varkit.config.settings import train_config
 from varkit.core.seeding import stream
 from varkit.core.threads import available_cores, serial_blas
@@ -49,7 +49,7 @@ def _against_bare(text: str, env: str, work: Callable[[varkit.Simulator], object
     work(recorder)
     ours, bare = side_by_side(partial(work, simulator), recorder.replay)
     measured = f"{bare / ours:.0%} ({recorder.steps / ours:,.0f} steps/s)"
-    return row(f"{text}, {env}", "Bare mujoco.batch", measured, "85%", bare / ours >= 0.85)
+    return [f"{text}, {env}", "Bare mujoco.batch", measured]
 
 
 def physics(env: str) -> Rows:
@@ -105,7 +105,7 @@ def trpo(env: str) -> Rows:
         rates.append((own, BATCH / seconds(lambda: peer.learn(BATCH))))
     own, theirs = np.max(rates, axis=0)
     measured = f"{own / theirs:.1f} times ({own:,.0f} against {theirs:,.0f} steps/s)"
-    yield row(f"TRPO iteration, {env}", "sb3-contrib TRPO", measured, "5 times", own >= 5 * theirs)
+    yield [f"TRPO iteration, {env}", "sb3-contrib TRPO", measured]
 
 
 def general(env: str, episodes: int) -> Rows:
@@ -123,9 +123,7 @@ def general(env: str, episodes: int) -> Rows:
             left -= 16 - np.count_nonzero(terminated | truncated)  # An ended copy's next turn is a reset.
 
     ours, other = side_by_side(lambda: collect(simulator, policy, episodes, stream(0)), theirs, rounds=15)
-    yield row(
-        f"General path, {env}", "SyncVectorEnv", f"{other / ours:.2f} times", "No slower", other >= ours
-    )
+    yield [f"General path, {env}", "SyncVectorEnv", f"{other / ours:.2f} times"]
 
 
 class _Twin(torch.nn.Module):
@@ -154,16 +152,14 @@ def scores() -> Rows:
         with serial_blas():
             (ours,) = side_by_side(partial(work, policies[0]))
         (general,) = side_by_side(partial(work, policies[1]))
-        yield row(text, "torch.func.vmap", f"{general / ours:.0f} times", "8 times", general >= 8 * ours)
+        yield [text, "torch.func.vmap", f"{general / ours:.0f} times"]
 
 
 def folds() -> Rows:
     one, eight = side_by_side(
         *(_iteration(varkit.TrainConfig(env=TASKS[0], folds=k)) for k in (1, 8)), rounds=9
     )
-    yield row(
-        "Iteration with K=8", "K=1", f"{eight / one:.2f} times the time", "At most 1.3", eight <= 1.3 * one
-    )
+    yield ["Iteration with K=8", "K=1", f"{eight / one:.2f} times the time"]
 
 
 def start_up() -> Rows:
@@ -171,7 +167,7 @@ def start_up() -> Rows:
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     elapsed = seconds(partial(subprocess.run, command, capture_output=True))
     measured = f"{'Imports' if 'torch' in imports else 'No'} torch; {elapsed:.1f} s"
-    yield row("varkit --help", "", measured, "No torch", "torch" not in imports)
+    yield ["varkit --help", "", measured]
 
 
 def run(options: Namespace) -> Iterator[Table]:

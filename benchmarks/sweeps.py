@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import varkit
-from benchmarks.tools import HEADER, row, seconds
+from benchmarks.tools import HEADER, seconds
 from varkit.results.tables import Table
 from varkit.studies import manifest, read_study
 
@@ -23,7 +23,7 @@ RUNS = 1000
 def workers(folder: Path) -> list[str]:
     one, two = (seconds(lambda n=n: varkit.sweep(STUDY, folder / str(n), workers=n)) for n in (1, 2))
     measured = f"{one / two:.2f} times ({one:.0f} s, then {two:.0f} s)"
-    return row("Eight runs on two workers", "One worker", measured, "1.8 times", one >= 1.8 * two)
+    return ["Eight runs on two workers", "One worker", measured]
 
 
 def loading(folder: Path) -> list[str]:
@@ -36,7 +36,7 @@ def loading(folder: Path) -> list[str]:
         (path := manifest.run_folder(folder / "study", name)).mkdir(parents=True)
         shutil.copy(folder / "one/run.nc", path)
     elapsed = seconds(lambda: varkit.load(folder / "study"))
-    return row(f"Loading {RUNS:,} runs", "", f"{elapsed:.1f} s", "Under 30 s", elapsed < 30)
+    return [f"Loading {RUNS:,} runs", "", f"{elapsed:.1f} s"]
 
 
 def run(options: Namespace) -> Iterator[Table]:

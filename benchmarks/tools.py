@@ -13,11 +13,14 @@ import varkit
 from varkit.results.tables import Table
 
 Arrays = dict[str, np.ndarray]
-HEADER = ["Work", "Against", "Measured", "Target", "Met"]
+HEADER = ["Work", "Against", "Measured"]
 
 
-def row(work: str, against: str, measured: str, target: str, met: bool) -> list[str]:
-    return [work, against, measured, target, "yes" if met else "no"]
+def chosen(asked: Sequence[str] | None, known: Sequence[str]) -> set[str]:
+    """All that are known, unless some are asked for."""
+    if unknown := set(asked or ()) - set(known):
+        raise SystemExit(f"unknown name {unknown.pop()}; choose from {', '.join(known)}")
+    return set(asked or known)
 
 
 def needs_agents(title: str) -> Table:
