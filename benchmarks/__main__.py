@@ -6,17 +6,27 @@ from pathlib import Path
 
 from varkit.results.export import markdown
 
-TARGETS = ("speed", "scaling", "precision")
-OTHERS = ("sweeps", "coverage", "long_run", "learning", "commands", "agents", "own_batch")
+DEFAULTS = ("speed", "scaling", "precision")
+OTHERS = ("sweeps", "coverage", "long_run", "learning", "commands", "agents", "own_batch", "advice", "forks")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", default=TARGETS, help=f"Default: {TARGETS}. Others: {OTHERS}.")
+    parser.add_argument("names", nargs="*", default=DEFAULTS, help=f"Default: {DEFAULTS}. Others: {OTHERS}.")
     parser.add_argument("--agents", type=Path, help="A copy of DLR-RM/rl-trained-agents.")
     parser.add_argument("--keep", type=Path, help="Store each repeat here, and reuse those that are stored.")
+    parser.add_argument(
+        "--parts",
+        "--phases",
+        nargs="+",
+        help="Of advice: agents, advice, judge, rivals, table. Of forks: curves, null, speed. Default: all.",
+    )
+    parser.add_argument("--cases", nargs="+", help="Cases or halves of advice. Default: all.")
+    parser.add_argument("--seeds", type=int, default=6, help="The judge's seeds for each arm of advice.")
     options = parser.parse_args()
-    if unknown := set(options.names) - {*TARGETS, *OTHERS}:
+    if options.seeds < 2:
+        parser.error("an interval needs at least 2 seeds")
+    if unknown := set(options.names) - {*DEFAULTS, *OTHERS}:
         parser.error(f"unknown benchmark {unknown.pop()}")
     for name in options.names:
         for table in import_module(f"benchmarks.{name}").run(options):

@@ -10,13 +10,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from sb3_contrib import TRPO
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
-from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
+from benchmarks.peer import ALGORITHMS
 from benchmarks.tools import needs_agents
 from varkit.agents import Agent, load_agent
 from varkit.core.errors import UsageError
@@ -26,7 +25,6 @@ from varkit.results.tables import Table
 from varkit.simulators import make_simulator
 from varkit.simulators.mujoco.physics import quiet_loading
 
-ALGORITHMS = {"a2c": A2C, "ppo": PPO, "trpo": TRPO}
 EPISODES = 24
 TITLE = "Mean return and its standard error"
 

@@ -14,7 +14,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import varkit
-from benchmarks.agents import ALGORITHMS, sb3_model
+from benchmarks.agents import sb3_model
+from benchmarks.peer import ALGORITHMS
 from benchmarks.rollouts import rollout_variance
 from benchmarks.tools import Arrays, needs_agents, repeats
 from varkit.results.formatting import number

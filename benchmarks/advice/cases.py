@@ -1,0 +1,55 @@
+"""The agents: each is a well-tuned setup, with at most one setting made wrong."""
+
+from typing import NamedTuple
+
+from benchmarks.peer import Settings, Setup
+
+
+class Case(NamedTuple):
+    name: str
+    half: str
+    """The search was tuned on the half "tuning", and never on "held-out"."""
+    base: Setup
+    fault: Settings
+    healthy_steps: int
+    """Trained first, without the fault."""
+    faulty_steps: int
+
+    @property
+    def settings(self) -> Settings:
+        return self.base.settings | self.fault
+
+    @property
+    def fix(self) -> Settings:
+        return {key: self.base.settings[key] for key in self.fault}
+
+
+def _ppo(env: str, normalize: bool = False, **changes: float) -> Setup:
+    settings = {"learning_rate": 1e-3, "n_steps": 64, "batch_size": 256, "n_epochs": 4, "clip_range": 0.2}
+    return Setup("ppo", env, 16, settings | SHARED | {"ent_coef": 0.0, "vf_coef": 0.5} | changes, normalize)
+
+
+def _a2c(env: str, normalize: bool = False, **changes: float) -> Setup:
+    settings = {"learning_rate": 1e-3, "n_steps": 8, "gae_lambda": 1.0, "ent_coef": 0.0, "vf_coef": 0.5}
+    return Setup("a2c", env, 16, SHARED | settings | changes, normalize)
+
+
+def _trpo(env: str, normalize: bool = False, **changes: float) -> Setup:
+    settings = {"learning_rate": 1e-3, "n_steps": 128, "batch_size": 256, "n_critic_updates": 5}
+    return Setup("trpo", env, 16, settings | SHARED | {"target_kl": 0.02} | changes, normalize)
+
+
+SHARED = {"gamma": 0.99, "gae_lambda": 0.95}
+PENDULUM = {"gamma": 0.9, "learning_rate": 2e-3}
+K = 1024
+CASES = [
+    Case("small-step", "tuning", _ppo("CartPole-v1"), {"learning_rate": 1e-5}, 0, 8 * K),
+    Case("large-step", "tuning", _ppo("InvertedPendulum-v5", True), {"learning_rate": 0.05}, 48 * K, 16 * K),
+    Case("one-epoch", "tuning", _ppo("Pendulum-v1", True, **PENDULUM), {"n_epochs": 1}, 0, 16 * K),
+    Case("much-entropy", "tuning", _a2c("CartPole-v1"), {"ent_coef": 0.5}, 64 * K, 32 * K),
+    Case("large-batch", "tuning", _a2c("Acrobot-v1", True), {"n_steps": 128}, 0, 16 * K),
+    Case("small-kl", "tuning", _trpo("Pendulum-v1", True, **PENDULUM), {"target_kl": 1e-3}, 0, 16 * K),
+    Case("short-sight", "tuning", _trpo("InvertedPendulum-v5", True), {"gamma": 0.7}, 0, 16 * K),
+    Case("tuned-ppo", "tuning", _ppo("Acrobot-v1", True), {}, 96 * K, 0),
+    Case("tuned-trpo", "tuning", _trpo("CartPole-v1"), {}, 24 * K, 0),
+]

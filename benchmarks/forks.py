@@ -1,0 +1,184 @@
+"""A trial's forks: whether they learn as SB3 does, whether its intervals hold, and how fast they are.
+
+Under `--keep`, forks/PART/varkit holds varkit's side of each part. Remove it to measure again.
+"""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Barrier
+from time import perf_counter, process_time
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy import stats
+
+import varkit
+from benchmarks.keeping import Job, digest, finish
+from benchmarks.peer import ALGORITHMS, APART, MODEL, Settings, Setup, lean, save
+from benchmarks.tools import chosen
+from varkit.core.threads import available_cores
+from varkit.results.formatting import number
+from varkit.results.tables import Table
+
+PPO = {"learning_rate": 1e-3, "n_steps": 64, "batch_size": 256, "n_epochs": 4}
+PLACEBOS = [{"seed": k} for k in range(1, 6)]
+"""Unchanged, but for their random numbers."""
+START = 2048
+"""Steps that an agent trains before it is forked."""
+
+CURVES = [
+    (Setup("ppo", "CartPole-v1", 16, PPO), 4096),
+    (Setup("a2c", "CartPole-v1", 16, {"n_steps": 8}), 8192),
+    (Setup("trpo", "CartPole-v1", 16, {"n_steps": 64, "batch_size": 256, "n_critic_updates": 5}), 4096),
+    (Setup("ppo", "Hopper-v5", 16, PPO, normalize=True), 8192),
+]
+"""Each with a third of its span, which ends while the return still climbs."""
+CURVE_SEEDS, EPISODES = 10, 20
+
+NULL = Setup("ppo", "CartPole-v1", 8, PPO)
+TRIALS, NULL_STEPS, NULL_SEEDS, REAL_CHANGE = 100, 2048, 8, {"learning_rate": 3e-4}
+
+TIMED = [Setup(algorithm, env, 1, {}) for env in ("CartPole-v1", "Hopper-v5") for algorithm in ALGORITHMS]
+TIMED_STEPS, TIMED_SEEDS = 8192, 16
+
+
+def _agent(setup: Setup, keep: Path) -> Path:
+    folder = keep / "agents" / digest([setup, START])
+
+    def train() -> dict[str, Any]:
+        with lean():
+            save(setup.new().learn(START), folder)
+        return {"setup": setup}
+
+    Job(folder / "agent.json", train).result()
+    return folder
+
+
+def _job(folder: Path, work: Any, setup: Setup, agent: Path, *arguments: Any) -> Job:
+    path = folder / f"{agent.name}-{digest([work.__name__, arguments])}.json"
+    return Job(path, partial(work, setup, agent, *arguments))
+
+
+def _trial(setup: Setup, agent: Path, candidates: list[Settings], **options: int) -> xr.Dataset:
+    return varkit.trial(agent / MODEL, setup.env, candidates=candidates, **{"threads": 1} | options)
+
+
+def _our_returns(setup: Setup, agent: Path, steps: int, seeds: int) -> dict[str, Any]:
+    result = _trial(setup, agent, PLACEBOS[:1], steps=steps, seeds=seeds)
+    return {"returns": result["fork_return"].isel(candidate=0).dropna("seed").values.tolist()}
+
+
+def _their_curve(setup: Setup, agent: Path, third: int, seed: int) -> dict[str, Any]:
+    with lean():
+        model, returns = setup.load(agent, {}, seed), []
+        for part in range(3):
+            model.learn(third, reset_num_timesteps=False)
+            returns.append(setup.evaluate(model, EPISODES, seed + APART // 2 + part * EPISODES))
+    return {"returns": returns}
+
+
+def curves(keep: Path) -> Table:
+    rows = []
+    for setup, third in CURVES:
+        agent, spans = _agent(setup, keep), [third, 2 * third, 3 * third]
+        seeds = APART * np.arange(1, CURVE_SEEDS + 1)
+        theirs = finish(_job(keep / "curves/sb3", _their_curve, setup, agent, third, int(x)) for x in seeds)
+        ours = finish(_job(keep / "curves/varkit", _our_returns, setup, agent, x, CURVE_SEEDS) for x in spans)
+        for steps, own, peer in zip(spans, ours, np.transpose([x["returns"] for x in theirs]), strict=True):
+            both = own["returns"], peer
+            z = stats.ttest_ind(*both, equal_var=False).statistic
+            means = (f"{number(np.mean(x))} ± {number(float(f'{stats.sem(x):.2g}'))}" for x in both)
+            rows.append([str(setup), f"{steps:,}", *means, f"{z:+.1f}"])
+    title = f"Mean return of {CURVE_SEEDS} forks, with its standard error"
+    return Table(title, ["Agent", "Steps", "varkit", "SB3", "Gap in standard errors"], rows)
+
+
+def _verdict(
+    setup: Setup, agent: Path, candidates: list[Settings], steps: int, seeds: int, seed: int
+) -> dict[str, Any]:
+    result = _trial(setup, agent, candidates, steps=steps, seeds=seeds, seed=seed)
+    returns, confirmed = result["fork_return"], result["gain"].isel(candidate=result["confirmed"].values)
+    return {
+        "recommended": bool(json.loads(result.attrs["recommendation"])),
+        "limits": confirmed.sel(stat=["low", "high"]).values.ravel().tolist(),
+        "difference": float((returns.isel(candidate=1) - returns.isel(candidate=0)).mean()),
+    }
+
+
+def null(keep: Path) -> Table:
+    """The real change's true gain is taken, for each trial, from the forks of all the others."""
+    job = partial(_job, keep / "null/varkit", _verdict, NULL, _agent(NULL, keep))
+    placebo, real = (
+        finish(job(candidates, NULL_STEPS, NULL_SEEDS, seed) for seed in range(TRIALS))
+        for candidates in (PLACEBOS, [REAL_CHANGE])
+    )
+    gains, rows = np.array([x["difference"] for x in real]), []
+    for name, trials, truths in (
+        (f"{len(PLACEBOS)} placebos", placebo, np.zeros(TRIALS)),
+        (", ".join(f"{k}={x:g}" for k, x in REAL_CHANGE.items()), real, (gains.sum() - gains) / (TRIALS - 1)),
+    ):
+        limits = [(x["limits"], truth) for x, truth in zip(trials, truths, strict=True) if x["limits"]]
+        held = sum(low <= truth <= high for (low, high), truth in limits)
+        recommended = sum(x["recommended"] for x in trials)
+        rows.append([name, number(truths.mean()), f"{recommended} of {TRIALS}", f"{held} of {len(limits)}"])
+    title = f"{TRIALS} trials of {NULL_STEPS:,} steps a fork; {NULL}"
+    return Table(title, ["Candidates", "True gain", "A change is recommended", "Interval holds it"], rows)
+
+
+def _our_rate(setup: Setup, agent: Path, steps: int, seeds: int, cores: int) -> dict[str, Any]:
+    """Only training steps count, but the time includes loading and the forks' evaluation."""
+    clock, _ = process_time if cores == 1 else perf_counter, varkit.trial  # Its imports are not timed.
+    started = clock()
+    result = _trial(setup, agent, PLACEBOS[:1], steps=steps, seeds=seeds, threads=cores)
+    return {
+        "rate": int(result["fork_return"].count()) * int(result.attrs["fork_steps"]) / (clock() - started)
+    }
+
+
+def _their_fork(
+    setup: Setup, agent: Path, steps: int, together: Barrier, seed: int
+) -> tuple[int, float, float]:
+    with lean():
+        model = setup.load(agent, {}, APART * seed)
+        together.wait()
+        cpu, wall = process_time(), perf_counter()
+        return model.learn(steps).num_timesteps, process_time() - cpu, perf_counter() - wall
+
+
+def _their_rate(setup: Setup, agent: Path, steps: int, cores: int) -> dict[str, Any]:
+    """SB3 runs forks in turn, so one for each core gives its rate. Only `learn` is timed."""
+    context = get_context("spawn")
+    with context.Manager() as manager, context.Pool(cores) as pool:
+        fork = partial(_their_fork, setup, agent, steps, manager.Barrier(cores))
+        done, cpu, wall = np.transpose(pool.map(fork, range(1, cores + 1), chunksize=1))
+    return {"rate": done.sum() / (cpu if cores == 1 else wall).max()}
+
+
+def speed(keep: Path) -> Table:
+    rows = []
+    for setup in TIMED:
+        agent = _agent(setup, keep)
+        for cores in sorted({1, available_cores()}):
+            jobs = (
+                _job(keep / "speed/varkit", _our_rate, setup, agent, TIMED_STEPS, TIMED_SEEDS, cores),
+                _job(keep / "speed/sb3", _their_rate, setup, agent, TIMED_STEPS, cores),
+            )
+            ours, theirs = (job.result()["rate"] for job in jobs)
+            clock = "1, by CPU time" if cores == 1 else f"{cores}, by wall time"
+            rows.append([str(setup), clock, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}"])
+    title = f"Training steps a second: {2 * TIMED_SEEDS} forks of {TIMED_STEPS:,} steps, at SB3's defaults"
+    return Table(title, ["Agent", "Cores", "varkit", "SB3", "Ratio"], rows)
+
+
+def run(options: Namespace) -> Iterator[Table]:
+    parts = {part.__name__: part for part in (curves, null, speed)}
+    wanted = chosen(options.parts, list(parts))
+    with TemporaryDirectory() as scratch:
+        folder = (options.keep or Path(scratch)) / "forks"
+        yield from (part(folder) for name, part in parts.items() if name in wanted)
