@@ -155,7 +155,7 @@ class Normalizer:
     Args:
         mean: (size,).
         std: (size,), with any epsilon already in it.
-        clip: The result is kept within plus or minus this.
+        clip: The result is kept within plus or minus this: a number, or (size,).
 
     Examples:
         >>> Normalizer(np.array([10.0]), np.array([2.0]))(np.array([[14.0]]))
@@ -164,10 +164,11 @@ class Normalizer:
 
     mean: np.ndarray
     std: np.ndarray
-    clip: float = np.inf
+    clip: float | np.ndarray = np.inf
 
     __repr__ = short_repr
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         z = ((x - self.mean) / self.std).astype(np.float32)
-        return z if self.clip == np.inf else np.minimum(np.maximum(z, -self.clip, out=z), self.clip, out=z)
+        unclipped = isinstance(self.clip, float) and self.clip == np.inf
+        return z if unclipped else np.minimum(np.maximum(z, -self.clip, out=z), self.clip, out=z)

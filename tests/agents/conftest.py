@@ -13,6 +13,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from varkit.agents import load_agent
+
 
 def _train(env="Pendulum-v1", algorithm=PPO, normalize=None, wrapper=None, callback=None, **policy):
     """64 steps of training, then noise on every weight, so that none is at a special value."""
@@ -97,6 +99,31 @@ def _assert_matches(agent, model, raw=None, ours=None):
         gradient = np.append(first[first.any(axis=1)], gradient[first.size :])
     expected = np.concatenate([part.ravel() for part in expected])
     np.testing.assert_allclose(gradient, expected, atol=1e-5 * np.abs(expected).max())
+
+
+def _assert_steps_alike(agent, model, env):
+    """A step of the learner's optimiser against one of SB3's, which changes `model`.
+
+    Each parameter's gradient is a function of its value, so the test needs to know no layout.
+    """
+    learner, critic_only = agent.learner, agent.learner.algo == "TRPO"
+
+    def vector(agent):
+        parts = [agent.policy.parameters, agent.learner.critic_parameters]
+        return np.concatenate(parts[critic_only:])
+
+    for name, parameter in model.policy.named_parameters():
+        parameter.grad = None if critic_only and "value" not in name else torch.sin(9 * parameter.data) / 100
+    model.policy.optimizer.param_groups[0]["lr"] = 0.1
+    model.policy.optimizer.step()
+    ours, moments = vector(agent), {key: value.copy() for key, value in learner.moments.items()}
+    learner.optimizer.step(ours, np.sin(9 * ours) / 100, moments, 0.1)
+    np.testing.assert_allclose(ours, vector(load_agent(model, env=env)), rtol=1e-5, atol=1e-5)
+
+
+@pytest.fixture(scope="session")
+def assert_steps_alike():
+    return _assert_steps_alike
 
 
 @pytest.fixture(scope="session")

@@ -100,6 +100,25 @@ def test_settings_come_from_the_log(tmp_path):
         load_agent(path)
 
 
+def test_learner_has_what_the_log_gives(tmp_path):
+    _, path = checkpoint(tmp_path, "actor")
+    bare = load_agent(path).learner
+    assert (bare.algo, bare.settings, bare.n_envs, bare.moments) == ("CleanRL", {}, None, None)
+    given = {
+        "learning_rate": 2.5e-05,
+        "anneal_lr": True,
+        "num_steps": 8,
+        "clip_vloss": False,
+        "target_kl": None,
+    }
+    write_log(tmp_path, **given, num_envs=4, gae=False, gae_lambda=0.9, seed=1, eval_episodes=3)
+    learner = load_agent(path).learner
+    assert repr(sorted(learner.settings.items())) == repr(sorted({**given, "gae_lambda": 1.0}.items()))
+    assert (learner.n_envs, learner.schedules, learner.optimizer.eps) == (4, {}, 1e-5)
+    write_log(tmp_path, **given, log_std_min=-2, eval_episodes=3)
+    assert "(log_std_min)" in load_agent(path).learner.reason
+
+
 def test_rpo_is_refused_unless_it_has_no_noise(tmp_path):
     _, path = checkpoint(tmp_path / "Pendulum-v1__rpo_continuous_action__1__1700000000", "actor_mean")
     with pytest.raises(UsageError, match="rpo_alpha"):

@@ -144,3 +144,10 @@ def test_paths_that_hold_no_agent(tmp_path):
         load_agent(tmp_path / "gone")
     with pytest.raises(UsageError, match="0 saved models"):
         load_agent(tmp_path)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 1, 0), (2, 0, 1), (1, 2, 0)])
+def test_transposed_arrays_are_read_as_they_were(axes, protocol):
+    array = np.arange(24, dtype=np.uint8).reshape(2, 3, 4).transpose(axes)
+    np.testing.assert_array_equal(to_array(unpickle(pickle.dumps(array, protocol))), array)

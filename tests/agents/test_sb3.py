@@ -80,12 +80,12 @@ def test_shared_trunk_of_version_1(train, save, rewrite, assert_matches, tmp_pat
         path,
         {
             "policy_kwargs": {"net_arch": [8, {"pi": [6], "vf": [5, 4]}]},
-            "observation_space": {":type:": "<class 'gym.spaces.box.Box'>", "dtype": "float32", "shape": [3]},
         },
         heads | old.state_dict(prefix="mlp_extractor."),
         _stable_baselines3_version="1.2.0",
     )
-    assert_matches(load_agent(path, env=PENDULUM), model)
+    assert_matches(agent := load_agent(path, env=PENDULUM), model)
+    assert "share layers" in agent.learner.reason
 
 
 @pytest.mark.parametrize(
@@ -227,12 +227,10 @@ UNFIT = {
     "recurrent": lambda: RecurrentPPO("MlpLstmPolicy", Spaces(), policy_kwargs={"lstm_hidden_size": 4}),
     "action masks": lambda: MaskablePPO("MlpPolicy", Spaces(actions=CHOICE)),
     "image": lambda: A2C("CnnPolicy", Spaces(IMAGE)),
-    "image observations": lambda: A2C("MlpPolicy", Spaces(IMAGE)),
-    "Dict": lambda: A2C("MultiInputPolicy", Spaces(spaces.Dict(x=CHOICE))),
+    "CNN": lambda: A2C("MultiInputPolicy", Spaces(spaces.Dict(x=CHOICE, y=IMAGE))),
     "Doubling": lambda: A2C("MlpPolicy", Spaces(), policy_kwargs={"features_extractor_class": Doubling}),
     "custom policy": lambda: A2C(Custom, Spaces()),
-    "MultiDiscrete": lambda: A2C("MlpPolicy", Spaces(actions=spaces.MultiDiscrete([2, 3]))),
-    "MultiBinary": lambda: A2C("MlpPolicy", Spaces(actions=spaces.MultiBinary(2))),
+    "not start": lambda: A2C("MlpPolicy", Spaces(actions=spaces.MultiDiscrete([2, 3], start=[0, 1]))),
     "start at 0": lambda: A2C("MlpPolicy", Spaces(actions=spaces.Discrete(2, start=1))),
     "Softplus": lambda: A2C("MlpPolicy", Spaces(), policy_kwargs={"activation_fn": nn.Softplus}),
     r"LeakyReLU.*0\.2": lambda: A2C(

@@ -11,10 +11,19 @@ from typing import Any
 import numpy as np
 import yaml
 
+from varkit.agents.pickles import stand_in
 from varkit.core.errors import UsageError
 
 MAX_BYTES = 256 * 2**20
 """The most that a file may hold, packed or unpacked."""
+_NUMPY_SCALARS = tuple(
+    (stand_in(module, name), f"{module}.{name}")
+    for module, name in [
+        ("numpy", "dtype"),
+        *((f"numpy.{x}.multiarray", "scalar") for x in ("core", "_core")),
+    ]
+)
+"""An optimiser's settings may be NumPy numbers, as a schedule's last value was before SB3 2.3.1."""
 
 
 @contextmanager
@@ -62,7 +71,8 @@ def read_torch(content: bytes) -> Any:
 
     if zipfile.is_zipfile(io.BytesIO(content)):
         open_archive(content)
-    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    with torch.serialization.safe_globals(list(_NUMPY_SCALARS)):
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
 def read_weights(content: bytes) -> dict[str, np.ndarray]:

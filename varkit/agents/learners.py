@@ -17,7 +17,7 @@ from varkit.updates.streamed.learner import Learner, Unforkable
 
 T = TypeVar("T")
 
-_INSTEAD = "The other probes still measure it; to test a change, train it on in its own library."
+_INSTEAD = "The other probes still measure it. To test a change, go on training it in its own library"
 
 
 def attempt(read: Callable[[], T]) -> T | Unforkable:
@@ -25,11 +25,11 @@ def attempt(read: Callable[[], T]) -> T | Unforkable:
     try:
         return read()
     except UsageError as error:
-        return Unforkable(f"It cannot be trained on: {error}. {_INSTEAD}")
+        return Unforkable(f"{error}. {_INSTEAD}")
     except Exception as error:
         return Unforkable(
-            f"Its optimiser's state or its settings cannot be read ({type(error).__name__}). Load it in its "
-            "own library, and give the live model or save it again."
+            f"its optimiser's state or its settings cannot be read ({type(error).__name__}). Load it in its "
+            "own library, and give the live model or save it again"
         )
 
 
@@ -50,11 +50,12 @@ def learner_of(model: ActorCritic, scaling: Scaling) -> Learner | Unforkable | N
         return training
     if scaling.reward_scale is None:
         return Unforkable(
-            "The scale of its rewards in training is unknown, so its critic cannot be trained on. With "
-            f"{OPTION}, give the VecNormalize as it was in training, or an .npz that has return_var."
+            "the scale of its rewards in training, and so of its critic's values, is unknown. With "
+            f"{OPTION}, give the VecNormalize as it was in training, or an .npz that has return_var"
         )
     scaler, notes = scaling.as_scaler(), training.notes
-    if any(np.isinf(x.samples).all() for x in (scaler.observations, scaler.returns) if x is not None):
+    statistics = (None if model.divides else scaler.observations, scaler.returns)
+    if any(np.isinf(x.samples).all() for x in statistics if x is not None):
         notes += (
             "The normaliser stays frozen, since it has training=False or came without its counts. In "
             "training, its statistics would go on moving.",

@@ -16,7 +16,7 @@ from varkit.simulators import EnvSpec
 
 T = TypeVar("T")
 
-_NEUTRAL_VECTOR = {"VecCheckNan", "VecMonitor", "VecNormalize", "VecVideoRecorder"}
+_NEUTRAL_VECTOR = {"VecCheckNan", "VecMonitor", "VecNormalize", "VecTransposeImage", "VecVideoRecorder"}
 _NEUTRAL = {
     "stable_baselines3.common.monitor:Monitor",
     "gymnasium.wrappers.common:RecordEpisodeStatistics",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from varkit.agents import cleanrl, files, live, normalizers, sb3
 from varkit.agents.checkpoint import read_checkpoint
 from varkit.agents.critic import NetworkCritic
+from varkit.agents.inputs import fit_inputs
 from varkit.agents.layouts import fit_layout
 from varkit.agents.learners import learner_of
 from varkit.agents.model import ActorCritic
@@ -155,14 +156,16 @@ def _join(model: ActorCritic, scaling: Scaling, spec: EnvSpec, name: str, notes:
             f"{name}: the policy has {model.inputs} inputs, but the normaliser has "
             f"{scaling.normalizer.mean.size}. Give the right one with {normalizers.OPTION}"
         )
-    model, scaling = fit_layout(model, scaling, spec, name)
+    scaling_notes = _scaling_notes(model, scaling)
+    model, scaling = fit_layout(*fit_inputs(model, scaling, spec, name), spec, name)
     normalizer = scaling.normalizer
     hidden = [model.activation] * (len(model.actor) - 1)
     critic = None
     if scaling.reward_scale is not None:
         critic = NetworkCritic(model.critic_network, model.critic, normalizer, scaling.reward_scale)
+    policy = MLPPolicy.from_layers(model.actor, hidden, model.log_std, normalizer)
     return Agent(
-        MLPPolicy.from_layers(model.actor, hidden, model.log_std, normalizer),
+        replace(policy, family=model.choices or policy.family),
         name,
         spec,
         gamma=model.gamma,
@@ -172,7 +175,7 @@ def _join(model: ActorCritic, scaling: Scaling, spec: EnvSpec, name: str, notes:
         bootstrap=model.bootstrap and critic is not None,
         train_steps=model.train_steps,
         action_bounds=model.action_bounds,
-        notes=(*notes, *model.notes, *_scaling_notes(model, scaling)),
+        notes=(*notes, *model.notes, *scaling_notes),
         batching=replace(model.batching, reward_clip=scaling.reward_clip),
         learner=learner_of(model, scaling),
     )

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from varkit.agents.parts import Part
 from varkit.core.errors import UsageError
 from varkit.episodes.streams import Batching
 from varkit.networks import ACTIVATIONS, Layers, Network
+from varkit.policies import MultiBernoulli, MultiCategorical
 from varkit.updates.optimizers import Optimizer
 from varkit.updates.streamed.learner import Schedule, Unforkable
 
@@ -52,6 +54,12 @@ class ActorCritic:
     train_steps: int | None = None
     notes: tuple[str, ...] = ()
     training: Training | Unforkable | None = None
+    choices: MultiCategorical | MultiBernoulli | None = None
+    """The family, where an action is several choices."""
+    parts: tuple[Part, ...] = ()
+    """What its inputs were in training."""
+    divides: bool = False
+    """Whether it divides its observations by 255, as SB3 does with those that it takes for images."""
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
@@ -67,6 +75,7 @@ class ActorCritic:
             _is_chain(self.actor, self.inputs, actions)
             and _is_chain(self.critic, self.inputs, 1)
             and (self.log_std is None or self.log_std.size == actions)
+            and (self.choices is None or self.choices.size == actions)
         ):
             raise UsageError("the shapes of its layers do not fit together")
 
@@ -84,7 +93,7 @@ class ActorCritic:
         sizes = (self.inputs, *(len(bias) for _, bias in self.critic))
         return Network(sizes, (self.activation,) * (len(self.critic) - 1))
 
-    def with_inputs(self, rows: np.ndarray | slice) -> "ActorCritic":
+    def with_inputs(self, rows: np.ndarray) -> "ActorCritic":
         """The networks that keep these rows of their first layers, in this order."""
 
         def select(layers: Layers) -> Layers:

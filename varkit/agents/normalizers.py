@@ -4,13 +4,14 @@ import io
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from varkit.agents import files
 from varkit.agents.model import ActorCritic
-from varkit.agents.pickles import Inert, to_array, unpickle
+from varkit.agents.parts import Part, as_vector, parts_of
+from varkit.agents.pickles import Inert, fields_of, to_array, to_dict, unpickle
 from varkit.agents.series import CHECKPOINT
 from varkit.core.errors import UsageError
 from varkit.networks import Normalizer
@@ -32,6 +33,8 @@ class Scaling:
     """Where rewards were clipped, in the environment's own units."""
     scaler: Scaler | None = None
     """The running statistics behind `normalizer` and `reward_scale`, where the source has any."""
+    parts: tuple[Part, ...] = ()
+    """What its columns were in training, for a Dict."""
 
     def __post_init__(self) -> None:
         if self.normalizer is not None:
@@ -47,7 +50,7 @@ class Scaling:
         if self.scaler is not None or self.normalizer is None:
             return self.scaler or Scaler()
         frozen = Running(self.normalizer.mean, np.square(self.normalizer.std, dtype=np.float64), np.inf)
-        return Scaler(frozen, epsilon=0.0, observation_clip=self.normalizer.clip)
+        return Scaler(frozen, epsilon=0.0, observation_clip=cast(float, self.normalizer.clip))
 
     def with_inputs(self, columns: np.ndarray, silent: range = range(0)) -> "Scaling":
         """For these columns, in this order. An infinite variance keeps the `silent` ones at zero."""
@@ -55,15 +58,11 @@ class Scaling:
             return self
         scaler, muted = self.as_scaler(), np.isin(columns, silent)
         assert scaler.observations is not None
-        mean, variance, samples = scaler.observations
-        running = Running(mean[columns], np.where(muted, np.inf, variance[columns]), samples)
-        std = np.where(muted, np.inf, self.normalizer.std[columns])
-        normalizer = replace(self.normalizer, mean=running.mean, std=std)
-        return replace(self, normalizer=normalizer, scaler=replace(scaler, observations=running))
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    return value.state if isinstance(value, Inert) else vars(value)
+        given: tuple[Any, ...] = (*scaler.observations, self.normalizer.std, self.normalizer.clip)
+        mean, variance, samples, std, clip = (x[columns] if np.ndim(x) else x for x in given)
+        running = Running(mean, np.where(muted, np.inf, variance), samples)
+        scaler = replace(scaler, observations=running, observation_clip=clip)
+        return replace(self, normalizer=Normalizer(mean, np.where(muted, np.inf, std), clip), scaler=scaler)
 
 
 def from_vecnormalize(wrapper: Any, scaled_rewards: bool | None = None) -> Scaling:
@@ -72,38 +71,82 @@ def from_vecnormalize(wrapper: Any, scaled_rewards: bool | None = None) -> Scali
     To evaluate an agent, people turn off `training` and `norm_reward`. Such a wrapper no longer tells
     whether rewards were scaled in training; `scaled_rewards` does, where it is known.
     """
-    fields = _fields(wrapper)
+    fields = fields_of(wrapper)
     kind = wrapper.name if isinstance(wrapper, Inert) else type(wrapper).__name__
-    epsilon, returns = to_array(fields["epsilon"]), _fields(fields["ret_rms"])
+    returns = _running(fields["ret_rms"], fields["training"])
     if kind != "VecNormalize":
         raise UsageError(
             f"{kind or 'its class'} is a subclass of VecNormalize, and may scale in any way. Give what it "
             "does to observations as a varkit.networks.Normalizer with `normalizer=`"
         )
-
-    def running(statistics: Any) -> Running:
-        mean, variance, count = (to_array(_fields(statistics)[key]) for key in ("mean", "var", "count"))
-        return Running(mean, variance, float(count) if fields["training"] else np.inf)
-
-    normalizer = observations = None
-    gamma, *clips = (float(to_array(fields[key])) for key in ("gamma", "clip_obs", "clip_reward"))
-    if fields["norm_obs"]:
-        if isinstance(fields["obs_rms"], dict):
-            raise UsageError("it normalises Dict observations, which varkit cannot read")
-        mean, variance, samples = running(fields["obs_rms"])
-        observations = Running(mean.ravel(), variance.ravel(), samples)
-        normalizer = Normalizer(observations.mean, np.sqrt(observations.var + epsilon), clips[0])
     if fields["norm_reward"] or (fields["training"] and scaled_rewards is None):
         scaled_rewards = bool(fields["norm_reward"])
-    scale = float(np.sqrt(to_array(returns["var"]) + epsilon)) if scaled_rewards else 1.0
-    last = to_array(fields["old_obs"]).ravel() if "old_obs" in fields else None
-    if last is not None and normalizer is not None:
-        last = normalizer(last.reshape(-1, len(normalizer.mean))).ravel()
-    clip = scale * clips[1] if scaled_rewards else np.inf
-    steps = int(to_array(returns["count"]))
-    sums = running(fields["ret_rms"]) if scaled_rewards else None
-    scaler = Scaler(observations, sums, gamma, float(epsilon), *clips)
-    return Scaling(normalizer, None if scaled_rewards is None else scale, steps, last, clip, scaler)
+    settings = (float(fields[key]) for key in ("gamma", "epsilon", "clip_obs", "clip_reward"))
+    scaler = Scaler(None, returns if scaled_rewards else None, *settings)
+    statistics = _observation_statistics(fields)
+    parts: tuple[Part, ...] = ()
+    last = _last_inputs(fields["old_obs"], statistics, scaler) if "old_obs" in fields else None
+    if None in statistics:
+        scaler = replace(scaler, observations=statistics[None])
+    elif statistics:
+        parts = parts_of(fields["observation_space"])
+        scaler = _over_parts(scaler, statistics, parts)
+    scale = float(np.sqrt(returns.var + scaler.epsilon)) if scaled_rewards else 1.0
+    return Scaling(
+        normalizer=None if scaler.observations is None else _normalizer(scaler.observations, scaler),
+        reward_scale=None if scaled_rewards is None else scale,
+        steps=int(to_array(fields_of(fields["ret_rms"])["count"])),
+        last_inputs=last,
+        reward_clip=scale * scaler.reward_clip if scaled_rewards else np.inf,
+        scaler=scaler,
+        parts=parts,
+    )
+
+
+def _running(statistics: Any, training: bool) -> Running:
+    mean, variance, count = (to_array(fields_of(statistics)[key]) for key in ("mean", "var", "count"))
+    return Running(mean, variance, float(count) if training else np.inf)
+
+
+def _normalizer(statistics: Running, scaler: Scaler) -> Normalizer:
+    return Normalizer(statistics.mean, np.sqrt(statistics.var + scaler.epsilon), scaler.observation_clip)
+
+
+def _observation_statistics(fields: dict[str, Any]) -> dict[str | None, Running]:
+    """Flat, by the key of each entry that is normalised. That of a whole observation is None."""
+    if not fields["norm_obs"]:
+        return {}
+    kept = to_dict(fields["obs_rms"])
+    if not isinstance(fields["obs_rms"], dict):
+        kept = {None: fields["obs_rms"]}
+    elif (keys := fields.get("norm_obs_keys")) is not None:
+        kept = {key: kept[key] for key in keys}
+    running = {key: _running(x, fields["training"]) for key, x in kept.items()}
+    return {key: Running(x.mean.ravel(), x.var.ravel(), x.samples) for key, x in running.items()}
+
+
+def _last_inputs(observations: Any, statistics: dict[str | None, Running], scaler: Scaler) -> np.ndarray:
+    entries = {key: to_array(x) for key, x in (to_dict(observations) or {None: observations}).items()}
+    for key in entries.keys() & statistics:
+        rows = entries[key].reshape(-1, len(statistics[key].mean))
+        entries[key] = _normalizer(statistics[key], scaler)(rows)
+    return as_vector(entries)
+
+
+def _over_parts(scaler: Scaler, statistics: dict[str | None, Running], parts: tuple[Part, ...]) -> Scaler:
+    """Entries that are left alone get frozen statistics that do nothing, and no clip."""
+
+    def by_column(values: list[float]) -> Any:
+        return values[0] if len(set(values)) == 1 else np.repeat(values, [part.size for part in parts])
+
+    blocks = [
+        statistics.get(part.key, Running(np.zeros(part.size), np.full(part.size, 1 - scaler.epsilon), np.inf))
+        for part in parts
+    ]
+    means, variances, samples = zip(*blocks, strict=True)
+    joined = Running(np.concatenate(means), np.concatenate(variances), by_column(list(samples)))
+    clip = by_column([scaler.observation_clip if part.key in statistics else np.inf for part in parts])
+    return replace(scaler, observations=joined, observation_clip=clip)
 
 
 def read_scaling(path: Path, scaled_rewards: bool | None = None) -> Scaling:
@@ -118,7 +161,7 @@ def read_scaling(path: Path, scaled_rewards: bool | None = None) -> Scaling:
             return np.load(io.BytesIO(files.read_member(archive, f"{name}.npy"))).astype(np.float64).ravel()
 
         observations = Running(array("mean"), array("var"), np.inf)
-        normalizer = Normalizer(observations.mean, np.sqrt(observations.var + 1e-8), 10.0)
+        normalizer = _normalizer(observations, Scaler())
         if "return_var.npy" not in archive.namelist():
             return Scaling(normalizer, None)
         returns = Running(np.zeros(()), array("return_var").reshape(()), np.inf)
@@ -189,4 +232,4 @@ def scaling_beside(path: Path, model: ActorCritic) -> Scaling:
 def _same_inputs(ours: np.ndarray | None, theirs: np.ndarray | None) -> bool:
     if ours is None or theirs is None or ours.size != theirs.size:
         return False
-    return np.allclose(ours, theirs.ravel(), rtol=1e-5, atol=1e-6)
+    return np.allclose(ours, theirs, rtol=1e-5, atol=1e-6)

@@ -15,11 +15,12 @@ class Inert:
 
     module = name = ""
     args: tuple[Any, ...]
+    entries: dict[Any, Any]
     state: Any = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Inert":
         self = super().__new__(cls)
-        self.args = args
+        self.args, self.entries = args, {}
         if cls.name in _SETTERS:
             args[0].state = args[1]
         return self
@@ -32,19 +33,37 @@ class Inert:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """A subclass of dict gets its items this way."""
+        self.entries[key] = value
+
+    def __float__(self) -> float:
+        return float(to_array(self))
 
     def extend(self, items: Any) -> None:
         """A deque or a subclass of list gets its items this way."""
 
 
+def stand_in(module: str, name: str) -> type[Inert]:
+    return type("Inert", (Inert,), {"module": module, "name": name})
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Inert]:
-        return type("Inert", (Inert,), {"module": module, "name": name})
+        return stand_in(module, name)
 
 
 def unpickle(content: bytes) -> Any:
     """Plain containers, numbers and text, with an `Inert` in place of every other object."""
     return _Unpickler(io.BytesIO(content)).load()
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """The attributes of an object, or of the `Inert` of one."""
+    return value.state if isinstance(value, Inert) else vars(value)
+
+
+def to_dict(value: Any) -> dict[Any, Any]:
+    """The items of a dict or of the `Inert` of an OrderedDict. Anything else has none."""
+    return value.entries if isinstance(value, Inert) else value if isinstance(value, dict) else {}
 
 
 class Function(NamedTuple):
@@ -87,7 +106,7 @@ def as_function(value: Any) -> Function | None:
         slots["__qualname__"].partition(".")[0],
         dict(zip(free, cells, strict=True)),
         (bytecode, names),
-        [float(to_array(x)) for x in held if is_number(x)],
+        [float(x) for x in held if is_number(x)],
     )
 
 
@@ -103,13 +122,16 @@ def to_array(value: Any) -> np.ndarray:
     """
     if isinstance(value, int | float | np.ndarray | np.generic):
         return np.array(value, np.float64)
+    axes = []
     if value.name == "scalar":
         (dtype, content), shape, order = value.args, (), "C"
     elif value.name == "_frombuffer":
-        content, dtype, shape, order = value.args
+        # A transposed array has the order K, its shape in memory, and the order of its axes.
+        content, dtype, shape, order, *axes = value.args
     else:
         _, shape, dtype, fortran, content = value.state
         order = "F" if fortran else "C"
     # frombuffer refuses object dtypes, whose bytes would be taken for pointers.
     flat = np.frombuffer(content, np.dtype(dtype.state[1] + dtype.args[0]))
-    return flat.reshape(shape, order=order).astype(np.float64)  # type: ignore[call-overload]
+    array = flat.reshape(shape, order="F" if order == "F" else "C").astype(np.float64)
+    return array.transpose(*axes) if order == "K" else array

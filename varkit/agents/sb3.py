@@ -16,9 +16,11 @@ import numpy as np
 from varkit.agents import files, optimizers, sb3_training
 from varkit.agents.learners import attempt, defaults
 from varkit.agents.model import ActorCritic, Training, linear, require_known, sequential
+from varkit.agents.parts import Part, as_vector, parts_of, shape_of, spans_of
 from varkit.agents.pickles import to_array, unpickle
 from varkit.core.errors import UsageError
 from varkit.episodes.streams import Batching
+from varkit.policies import MultiBernoulli, MultiCategorical
 
 _ACTIVATIONS = {
     "torch.nn.modules.linear.Identity": "identity",
@@ -31,7 +33,7 @@ _ACTIVATIONS = {
     "torch.nn.modules.activation.GELU": "gelu",
 }
 _DEFAULT_ARGUMENTS = {"negative_slope": 0.01, "alpha": 1.0, "approximate": "none"}
-_FLATTEN = "stable_baselines3.common.torch_layers.FlattenExtractor"
+_EXTRACTORS = [f"stable_baselines3.common.torch_layers.{x}Extractor" for x in ("Flatten", "Combined")]
 _OTHER_POLICIES = {
     "stable_baselines3.sac.policies": "an off-policy agent (SAC)",
     "stable_baselines3.td3.policies": "an off-policy agent (TD3 or DDPG)",
@@ -62,15 +64,9 @@ def read_zip(path: Path, n_envs: int | None, config: Mapping[str, Any]) -> Actor
         data = json.loads(files.read_member(archive, "data"))
         _require_actor_critic(data["policy_class"]["__module__"], data.get("use_sde", False))
         options = data["policy_kwargs"]
-        observations, actions = (data[key] for key in ("observation_space", "action_space"))
-        _require_plain(
-            _class_name(observations[":type:"]),
-            _is_image(observations.get("dtype"), observations.get("_shape", observations.get("shape"))),
-            _class_name(actions[":type:"]),
-            str(actions.get("start", 0)),
-            _class_name(options.get("features_extractor_class", _FLATTEN)),
-            options.get("squash_output", False),
-        )
+        weights = files.read_weights(files.read_member(archive, "policy.pth"))
+        extractor = _class_name(options.get("features_extractor_class", _EXTRACTORS[0]))
+        _require_plain(weights, extractor, options.get("squash_output", False))
         if buffer := data.get("rollout_buffer_class"):
             _require_stock_buffer(buffer["__module__"])
         activation = _class_name(options.get("activation_fn", "tanh"))
@@ -82,11 +78,11 @@ def read_zip(path: Path, n_envs: int | None, config: Mapping[str, Any]) -> Actor
             _model,
             activation=_ACTIVATIONS.get(activation, activation),
             settings=settings,
-            observations=_decode(observations).state if "start" in observations else {},
-            actions=_decode(actions).state,
+            parts=parts_of(_decode(data["observation_space"])),
+            actions=_decode(data["action_space"]).state,
+            normalize_images=options.get("normalize_images", True),
             version=files.read_member(archive, "_stable_baselines3_version").decode(),
         )
-        weights = files.read_weights(files.read_member(archive, "policy.pth"))
         model = _as_trained(shaped(weights), data.get("start_time"))
     return replace(model, training=attempt(partial(_zip_training, archive, data, config, weights, shaped)))
 
@@ -122,16 +118,10 @@ def _as_trained(model: ActorCritic, start_time: float | None) -> ActorCritic:
 
 def snapshot(model: Any) -> ActorCritic:
     """A copy of a live model's weights, and the settings with which it would form its next batch."""
-    policy, observations, actions = model.policy, model.observation_space, model.action_space
+    policy = model.policy
     _require_actor_critic(type(policy).__module__, model.use_sde)
-    _require_plain(
-        _class_name(type(observations)),
-        _is_image(observations.dtype, observations.shape),
-        _class_name(type(actions)),
-        str(getattr(actions, "start", 0)),
-        _class_name(type(policy.features_extractor)),
-        policy.squash_output,
-    )
+    weights = files.copy_weights(policy.state_dict())
+    _require_plain(weights, _class_name(type(policy.features_extractor)), policy.squash_output)
     _require_stock_algorithm(type(model))
     buffer = model.rollout_buffer
     _require_stock_buffer(type(buffer).__module__)
@@ -139,11 +129,11 @@ def snapshot(model: Any) -> ActorCritic:
         _model,
         activation=_live_activation(policy.mlp_extractor),
         settings=vars(model) | {"gamma": buffer.gamma, "gae_lambda": buffer.gae_lambda},
-        observations=vars(observations),
-        actions=vars(actions),
+        parts=parts_of(policy.observation_space),
+        actions=vars(policy.action_space),
+        normalize_images=policy.normalize_images,
         version=sys.modules["stable_baselines3"].__version__,
     )
-    weights = files.copy_weights(policy.state_dict())
     read = shaped(weights)
     notes = [
         f"model.{key} is {getattr(model, key)}, but SB3's advantages use its buffer's {getattr(buffer, key)}."
@@ -174,11 +164,6 @@ def _class_name(cls: type | str) -> str:
     return str(cls).removeprefix("<class '").removesuffix("'>")
 
 
-def _is_image(dtype: Any, shape: Any) -> bool:
-    """SB3 divides such observations by 255."""
-    return str(dtype) == "uint8" and len(shape) == 3
-
-
 def _live_activation(extractor: Any) -> str:
     names = set()
     for net in extractor.children():
@@ -194,7 +179,9 @@ def _live_activation(extractor: Any) -> str:
 def _require_actor_critic(module: str, use_sde: bool) -> None:
     if module != "stable_baselines3.common.policies":
         kind = _OTHER_POLICIES.get(module, f"a custom policy class (from {module})")
-        raise UsageError(f"it is {kind}; varkit reads the MlpPolicy of PPO, A2C and TRPO")
+        raise UsageError(
+            f"it is {kind}; varkit reads the MlpPolicy and MultiInputPolicy of PPO, A2C and TRPO"
+        )
     if use_sde:
         raise UsageError("it uses gSDE, which holds its noise across steps, so no per-step split applies")
 
@@ -214,49 +201,32 @@ def _require_stock_buffer(module: str) -> None:
         raise UsageError(f"its rollout_buffer_class (from {module}) may compute any advantages")
 
 
-def _require_plain(
-    observations: str, image: bool, actions: str, first_action: str, extractor: str, squashed: bool
-) -> None:
-    """The spaces and the features extractor are given by class name."""
-    action_kind = actions.rpartition(".")[2]
+def _require_plain(weights: dict[str, np.ndarray], extractor: str, squashed: bool) -> None:
     for unfit, what in [
-        (observations.endswith(".Dict"), "Dict observations"),
-        (image, "image observations"),
-        (extractor != _FLATTEN, f"the features extractor {extractor}"),
-        (action_kind not in ("Box", "Discrete"), f"{action_kind} actions"),
-        (first_action != "0", "Discrete actions that do not start at 0"),
+        (any(weight.ndim > 2 for weight in weights.values()), "image observations that go through a CNN"),
+        (extractor not in _EXTRACTORS, f"the features extractor {extractor}"),
         (squashed, "squashed outputs"),
     ]:
         if unfit:
             raise UsageError(f"varkit cannot read a policy with {what}")
 
 
-def _input_rows(observations: Mapping[str, Any]) -> np.ndarray | slice:
-    """The row of SB3's first layer for each of varkit's inputs, from the attributes of the space.
-
-    SB3 one-hot codes a discrete value itself, and varkit the value less the space's start. A value that
-    SB3 cannot code gets a row that no other value uses.
-
-    >>> _input_rows({"nvec": np.array([2, 3]), "start": np.array([0, 1])})
-    array([0, 1, 3, 4, 2])
-    """
-    if "start" not in observations:
-        return slice(None)
-    sizes, starts = (
-        to_array(value).astype(int).ravel()
-        for value in (observations.get("nvec", observations.get("n")), observations["start"])
-    )
-    files.require_small(8 * int(sizes.sum()))
-    blocks = np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])
-    return np.concatenate([np.roll(block, -start) for block, start in zip(blocks, starts, strict=True)])
+def _choices(actions: dict[str, Any]) -> MultiCategorical | MultiBernoulli | None:
+    """From the attributes of the action space."""
+    if to_array(actions.get("start", 0)).any():
+        raise UsageError("varkit cannot read a policy with discrete actions that do not start at 0")
+    if "nvec" in actions:
+        return MultiCategorical(tuple(to_array(actions["nvec"]).astype(int).tolist()))
+    return MultiBernoulli(int(to_array(actions["n"]))) if "n" in actions and shape_of(actions) else None
 
 
 def _model(
     weights: dict[str, np.ndarray],
     activation: str,
     settings: Mapping[str, Any],
-    observations: Mapping[str, Any],
-    actions: Mapping[str, Any],
+    parts: tuple[Part, ...],
+    actions: dict[str, Any],
+    normalize_images: bool,
     version: str,
 ) -> ActorCritic:
     def number(key: str) -> float:
@@ -275,7 +245,7 @@ def _model(
         activation=activation,
         log_std=weights["log_std"] if "low" in actions else None,
         normalized=normalized if normalized or steps else None,
-        last_inputs=None if settings["_last_obs"] is None else to_array(settings["_last_obs"]),
+        last_inputs=None if settings["_last_obs"] is None else as_vector(settings["_last_obs"]),
         action_bounds=(to_array(actions["low"]), to_array(actions["high"])) if "low" in actions else None,
         gamma=number("gamma"),
         gae_lambda=number("gae_lambda"),
@@ -287,5 +257,11 @@ def _model(
         ),
         bootstrap=bootstraps(version),
         train_steps=steps,
+        choices=_choices(actions),
+        parts=parts,
+        divides=bool(normalize_images) and any(part.pixels for part in parts),
     )
-    return model.with_inputs(_input_rows(observations))
+    if model.inputs != sum(part.size for part in parts):
+        raise UsageError("its first layer and its observation space do not fit together")
+    spans = spans_of(parts)
+    return model.with_inputs(np.concatenate([spans[part.key][part.rows] for part in parts]))

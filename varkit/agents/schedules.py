@@ -1,12 +1,14 @@
 """SB3's schedules, which are functions of the progress that remains: from a pickle, or from a live model."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from math import isclose
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
-from varkit.agents.pickles import Function, Inert, as_function, is_number, to_array
+from varkit.agents.pickles import Function, Inert, as_function, is_number
 from varkit.updates.streamed.learner import Schedule
 
 KEYS = ("learning_rate", "clip_range", "clip_range_vf")
@@ -21,7 +23,7 @@ _ZOO = ("rl_zoo3.utils", "utils.utils")
 
 
 def _line(start: Any, end: Any = 0, end_fraction: Any = 1) -> float | Schedule:
-    start, end, end_fraction = (float(to_array(x)) for x in (start, end, end_fraction))
+    start, end, end_fraction = map(float, (start, end, end_fraction))
     return start if start == end else Schedule((0.0, end_fraction), (start, end))
 
 
@@ -34,15 +36,31 @@ def tabulate(function: Callable[[float], float] | float) -> Value:
     if not callable(function):
         return float(function)
     try:
-        values = np.array([float(function(1 - done)) for done in GRID.tolist()])
+        spare = _detached(function)
+        values = np.array([float(spare(1 - done)) for done in GRID.tolist()])
+        repeats = float(spare(1.0)) == values[0]
     except Exception:  # The user's code, which need not hold at either end of a run.
         return None
-    if not np.isfinite(values).all():
+    if not (repeats and np.isfinite(values).all()):
         return None
     if (values == values[0]).all():
         return float(values[0])
     kept = np.r_[True, np.abs(np.diff(values, 2)) > 1e-12 * np.abs(values).max(), True]
     return Schedule(tuple(GRID[kept].tolist()), tuple(values[kept].tolist()))
+
+
+def _detached(value: Any) -> Any:
+    """A copy that may count its calls and leave the original as it was. It is not a deep one."""
+    if isinstance(value, FunctionType):
+        cells = tuple(CellType(_detached(cell.cell_contents)) for cell in value.__closure__ or ())
+        spare = FunctionType(value.__code__, dict(value.__globals__), None, value.__defaults__, cells)
+        spare.__kwdefaults__ = value.__kwdefaults__
+        return spare
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, copy(value.__self__))
+    if type(value).__name__ == "FloatSchedule":
+        return _detached(value.value_schedule)
+    return copy(value) if callable(value) or isinstance(value, list | dict) else value
 
 
 def read_pickled(
@@ -79,7 +97,7 @@ def _unwrapped(value: Any) -> Any:
 def _stock(value: Any) -> Value:
     """A number, or one of SB3's and the zoo's own classes and closures."""
     if is_number(value):
-        return float(to_array(value))
+        return float(value)
     if function := as_function(value):
         module, name, fields = function.module, function.maker, function.closure
     elif isinstance(value, Inert):
@@ -87,7 +105,7 @@ def _stock(value: Any) -> Value:
     else:
         return None
     if module == _SB3 and name in ("ConstantSchedule", "constant_fn"):
-        return float(to_array(fields["val"]))
+        return float(fields["val"])
     if module == _SB3 and name in ("LinearSchedule", "get_linear_fn"):
         return _line(**fields)
     if module in _ZOO and name in ("SimpleLinearSchedule", "linear_schedule"):
@@ -99,8 +117,10 @@ def _stock(value: Any) -> Value:
 
 
 def _from_config(entry: Any) -> Value:
-    """The zoo takes any text such as lin_0.2 for a linear schedule."""
-    return _line(float(entry.split("_")[1])) if isinstance(entry, str) and "_" in entry else None
+    """The zoo takes any text such as lin_0.2 for a linear schedule, and a negative number for none."""
+    if isinstance(entry, str) and "_" in entry:
+        return _line(entry.split("_")[1])
+    return float(entry) if is_number(entry) and entry >= 0 else None
 
 
 def _confirmed(function: Function, remaining: float, last: float) -> Callable[[float], Value] | None:

@@ -17,7 +17,7 @@ def _is_image(space: spaces.Space) -> bool:
     if not isinstance(space, spaces.Box):
         return False
     pixels = sum(side >= 32 for side in space.shape) >= 2 and space.low.min() >= 0 and space.high.max() <= 255
-    return bool(pixels) or (len(space.shape) >= 3 and space.dtype == np.uint8)
+    return bool(pixels)
 
 
 def check_spaces(name: str, observations: spaces.Space, actions: spaces.Space) -> None:

@@ -14,9 +14,9 @@ class _Moments:
         self.samples = start.samples
 
     def add(self, x: np.ndarray) -> None:
-        if self.samples == np.inf:
+        if isinstance(self.samples, float) and self.samples == np.inf:
             return
-        self.samples += (count := x.shape[1])
+        self.samples = self.samples + (count := x.shape[1])  # An array where only some columns move.
         offsets = x - self.mean
         shift = np.add.reduce(offsets, axis=1, keepdims=True) / self.samples
         offsets *= offsets
