@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tests.simulators.common import Walk
+from tests.simulators.common import Walk, gym_make
 from varkit.core.errors import RunError
 from varkit.simulators import NotRestorable, Transition, check_simulator, make_simulator
 
 
 @pytest.mark.parametrize(
-    "env_id", ["Ant-v5", "Reacher-v5", "CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "LunarLander-v3"]
+    "env_id",
+    [
+        *("Ant-v5", "Reacher-v5", "CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "LunarLander-v3"),
+        lambda: gym_make("CartPole-v1"),
+    ],
 )
 @pytest.mark.parametrize("horizon", [1, 30])
 def test_sound_environments_pass_within_the_budget(env_id, horizon):

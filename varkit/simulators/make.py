@@ -10,6 +10,7 @@ from gymnasium.envs import registration
 
 from varkit.core.errors import UsageError
 from varkit.core.registry import PROBLEMS
+from varkit.simulators.classic.choice import classic_or
 from varkit.simulators.general.global_noise import seeded_globals
 from varkit.simulators.general.simulator import GeneralSimulator, wrapper_limit
 from varkit.simulators.mujoco import rllab, stock
@@ -88,7 +89,7 @@ def _from_registry(entry: registration.EnvSpec, horizon: int | None, threads: in
     wrapped_limit = limit if entry.additional_wrappers else None
     bare = replace(entry, max_episode_steps=wrapped_limit, order_enforce=False, disable_env_checker=True)
     try:
-        return _from_factory(partial(gymnasium.make, bare), horizon, limit)
+        return classic_or(_from_factory(partial(gymnasium.make, bare), horizon, limit), entry)
     except ImportError as error:
         hint = "" if newest_id(entry) == entry.id else f" The current version is {newest_id(entry)}."
         raise UsageError(f"{entry.id} cannot be made: {str(error).rstrip('.')}.{hint}") from error

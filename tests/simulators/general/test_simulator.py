@@ -189,7 +189,7 @@ def test_toy_text_tables_are_shared_and_not_copied():
 
 
 def test_replay_can_be_forced():
-    simulator = make_simulator("Pendulum-v1", time_feature=True)
+    simulator = make_simulator(lambda: gym_make("Pendulum-v1"), time_feature=True)
     simulator.replays = True
     simulator.reset(np.arange(1))
     follow(simulator, 0, draw(simulator, 3))
@@ -198,7 +198,7 @@ def test_replay_can_be_forced():
 
 
 def test_no_automatic_reset_adds_a_false_step():
-    simulator, rewards = make_simulator("CartPole-v1", horizon=3), []
+    simulator, rewards = make_simulator(lambda: gym_make("CartPole-v1"), horizon=3), []
     for seed in (0, 1):
         simulator.reset(np.array([seed]))
         rows = follow(simulator, 0, np.arange(10) % 2)

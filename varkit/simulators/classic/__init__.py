@@ -1,0 +1,1 @@
+"""Gymnasium's classic control tasks, as formulas that give its episodes bit for bit."""
