@@ -112,7 +112,8 @@ def backward(layers: Layers, tape: Tape, cotangent: np.ndarray) -> list[np.ndarr
     """Carry a cotangent (..., n, outputs) back to each layer's pre-activation, first layer first."""
     deltas = [cotangent]
     for (weight, _), slope in zip(layers[:0:-1], tape.slopes[::-1], strict=True):
-        delta = deltas[-1] @ weight.mT
+        # With one output the product is an outer one, for which matmul has only a slow loop.
+        delta = deltas[-1] * weight.mT if weight.shape[-1] == 1 else deltas[-1] @ weight.mT
         delta *= slope
         deltas.append(delta)
     return deltas[::-1]

@@ -3,12 +3,15 @@ import re
 import time
 from dataclasses import replace
 
+import gymnasium
 import numpy as np
 import pytest
+from stable_baselines3 import PPO
 
 import varkit
 from benchmarks.exact import Case, Skewed
 from tests.common import UNIT_GAUSSIAN, Walk
+from tests.probes.trial.common import TASK, saved
 from varkit.episodes.streams import Batching
 from varkit.problems import tabular
 from varkit.reports.answers import action_baseline
@@ -27,10 +30,9 @@ def report(tmp_path_factory):
 def test_the_page_is_whole_and_its_text_is_escaped(report):
     page = report.paths[0].read_text()
     assert "<script" not in page
-    assert page.count("&lt;script&gt;") == 3
+    assert page.count("&lt;script&gt;") == 4
     assert all(link.startswith(("#", "data:")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
-    assert all("<img" in section for section in page.split("<h2")[1:7])
-    assert "clipped epochs" in page
+    assert all("<img" in section for section in page.split("<h2")[2:7])
     assert [varkit.load(path).attrs["kind"] for path in report.paths[1:]] == ["decompose", "compare"]
     assert sum(x.attrs["simulator_steps"] for x in (report.terms, report.batches)) <= 200_000
 
@@ -43,7 +45,7 @@ def test_the_answers_agree_with_the_exact_values(report):
     assert report.answers[1].sentence.startswith("Yes")
     low, high = map(float, re.search(r"\[([\d.]+)%, ([\d.]+)%\]", report.answers[2].sentence).groups())
     assert abs((low + high) / 2 - 100 * truth["removed"][1, -1, 4]) < high - low
-    assert all("[" in answer.sentence for answer in report.answers)
+    assert all("[" in answer.sentence for answer in report.answers[:5])
 
 
 def test_a_gain_of_rounding_errors_is_called_nothing(report):
@@ -53,11 +55,30 @@ def test_a_gain_of_rounding_errors_is_called_nothing(report):
     assert "found nothing" in answer.sentence and "found nothing" not in report.answers[2].sentence
 
 
-def test_doubling_the_batch_halves_the_variance_but_not_the_bias(report):
-    own = report.batches.sel(critic="agent", gae_lambda=0.8, batch=50, stat="estimate")
-    (row,) = (row for row in report.answers[5].table.rows if row[0] == "Double the batch, to 100 steps")
-    expected = own["gae_variance"] / 2 / (own["gae_variance"] + max(own["gae_bias2"], 0))
-    assert float(row[1].split("%")[0]) == pytest.approx(100 * float(expected), abs=0.06)
+def test_a_bare_policy_gets_no_advice(report):
+    assert (report.recommendation, report.trial) == ({}, None)
+    assert "nothing could be tried" in report.verdict and "bare policy" in report.verdict
+    assert all("no advice" in answer.sentence for answer in report.answers[3:5])
+
+
+def test_the_page_leads_with_a_confirmed_change_that_sb3_takes_as_it_is(tmp_path):
+    path = saved(PPO, tmp_path, learning_rate=1e-6, batch_size=64, n_epochs=2)
+    result = varkit.report(path, TASK, out=tmp_path / "page.html", budget=200_000, threads=1, gamma=0.5)
+    assert result.recommendation["learning_rate"] > 1e-5 and "gamma" not in result.recommendation
+    assert result.trial["gain"].sel(stat="low")[result.trial["confirmed"]].item() > 0
+    assert result.verdict.startswith("Set ") and "(now 1e-06)" in result.verdict
+    assert result.html.index("PPO.load(path, env, ") < result.html.index("<img") < result.html.index("<h2")
+    assert all(re.search("no advice|follow the verdict", x.sentence) for x in result.answers[3:5])
+    assert [varkit.load(x).attrs["kind"] for x in result.paths[1:]] == ["decompose", "compare", "trial"]
+    assert sum(x.attrs["simulator_steps"] for x in (result.terms, result.batches, result.trial)) <= 200_000
+    model = PPO.load(path, gymnasium.make(TASK), **result.recommendation)
+    assert model.lr_schedule(1) == result.recommendation["learning_rate"]
+
+
+def test_a_budget_too_small_for_a_trial_goes_to_the_other_answers(tmp_path):
+    result = varkit.report(saved(PPO, tmp_path), TASK, out=tmp_path / "page.html", budget=60_000)
+    assert result.recommendation == {} and "needs a budget of about" in result.verdict
+    assert result.terms.attrs["simulator_steps"] + result.batches.attrs["simulator_steps"] > 50_000
 
 
 def test_a_harmful_critic_is_called_so(tmp_path):
@@ -88,7 +109,9 @@ def test_a_reward_that_was_never_found_is_all_that_the_report_says(tmp_path):
             return np.zeros(1, np.float32), 0.0, False, False, {}
 
     result = varkit.report(UNIT_GAUSSIAN, Barren, horizon=3, out=tmp_path / "page.html", budget=10_000)
-    assert all(re.match(r"Cannot tell. No reward was seen in [\d,]+ ep", x.sentence) for x in result.answers)
+    assert all(
+        re.match(r"Cannot tell. No reward was seen in [\d,]+ ep", x.sentence) for x in result.answers[:5]
+    )
     assert result.batches["variance"].sel(stat="high").min() == np.inf
 
 
@@ -110,4 +133,6 @@ def test_a_notebook_gets_the_whole_page_in_a_frame_and_a_terminal_one_line(repor
     ).groups()
     assert html.unescape(framed).replace("about:srcdoc", "") == report.paths[0].read_text()
     assert "`n_steps=`" in report.html
-    assert repr(report) == f"<Report in {report.paths[0]}: return {report.episode_return}, 6 answers>"
+    assert (
+        repr(report) == f"<Report in {report.paths[0]}: return {report.episode_return}, recommendation {{}}>"
+    )

@@ -3,6 +3,7 @@
 import warnings
 from collections import deque
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import gymnasium
@@ -24,7 +25,10 @@ from varkit.core.seeding import stream
 from varkit.probes.trial.probe import forker_of
 from varkit.simulators import make_simulator
 from varkit.updates.streamed import loop
+from varkit.updates.streamed.dialects import CleanRL
 from varkit.updates.streamed.loop import NOISE_STEPS, advantages_of
+from varkit.updates.streamed.rules import Rollout, update
+from varkit.updates.streamed.stack import Stack
 
 STREAMS, N_STEPS, HORIZON, SEED = 3, 24, 17, 5
 
@@ -137,11 +141,12 @@ CASES = {
     ),
     "ppo, schedules": (
         PPO, "Hopper-v5", True,
-        {"batch_size": 36, "learning_rate": LinearSchedule(0.005, 0, 1), "clip_range": LinearSchedule(0.1, 0.01, 1)}, {},
+        {"learning_rate": LinearSchedule(0.005, 0, 1), "clip_range": LinearSchedule(0.1, 0.01, 1)}, {},
     ),
     "a2c": (A2C, "CartPole-v1", False, {"ent_coef": 0.1}, {"gae_lambda": 0.7}),
     "a2c, like TensorFlow": (
-        A2C, "Pendulum-v1", True, {"policy_kwargs": LIKE_TF, "normalize_advantage": True}, {"learning_rate": 0.1},
+        A2C, "Pendulum-v1", True, {"policy_kwargs": LIKE_TF, "normalize_advantage": True},
+        {"learning_rate": 0.1},
     ),
     "trpo": (TRPO, "CartPole-v1", False, {"batch_size": 16, "n_critic_updates": 2}, {"target_kl": 0.05}),
     "trpo, thinned": (
@@ -156,7 +161,7 @@ CASES = {
 def test_three_updates_move_actor_critic_and_normaliser_as_sb3_does(case, tmp_path, monkeypatch):
     algorithm, env, normalize, options, change = CASES[case]
     agent, steps = saved_agent(tmp_path, algorithm, env, normalize, options), 3 * STREAMS * N_STEPS
-    stacks, update = [], loop.update
+    stacks = []
     monkeypatch.setattr(loop, "update", lambda stack, *rest: stacks.append(stack) or update(stack, *rest))
     [fork] = forked(agent, [change], steps)
     model = continued_by_sb3(tmp_path, algorithm, env, agent.policy.family, change, steps, monkeypatch)
@@ -219,3 +224,50 @@ def test_advantages_are_sums_of_td_errors_up_to_an_ending_or_the_cut(seed, steps
             if ended[t, 0]:
                 break
         assert found[start, 0] == pytest.approx(total)
+
+
+def test_cleanrls_update_follows_the_gradient_of_its_loss(tmp_path):
+    """Its value loss is the larger of two, and it looks at the KL divergence only after an epoch."""
+    agent, rng = saved_agent(tmp_path, PPO, "CartPole-v1", False, {}), np.random.default_rng(0)
+    policy = PPO.load(tmp_path / "model.zip").policy
+    stack = Stack.of(agent.policy, replace(agent.learner, moments=None), 1)
+    inputs, actions, advantages = (
+        rng.normal(size=(32, 4)).astype("f4"),
+        rng.integers(2, size=32),
+        rng.normal(size=32),
+    )
+    recipe = CleanRL(0.02, False, 32, 2, 50, clip_coef=0.05, ent_coef=0.1, target_kl=0.003).recipe(1)
+    rollout = Rollout(inputs[None], actions[None], stack.values(inputs[None]), advantages[None])
+    update(stack, rollout, [recipe], [np.random.default_rng(1)])
+
+    x, a, advantages = map(torch.tensor, (inputs, actions, advantages))
+    with torch.no_grad():
+        old_values, old, _ = policy.evaluate_actions(x, a)
+    optimizer, orders, steps, kl = (
+        torch.optim.Adam(policy.parameters(), 0.02, eps=1e-5),
+        np.random.default_rng(1),
+        0,
+        0,
+    )
+    while kl <= 0.003:
+        for rows in orders.permutation(32).reshape(2, 16):
+            values, log_probs, entropy = policy.evaluate_actions(x[rows], a[rows])
+            ratio, own, moved = (
+                (log_probs - old[rows]).exp(),
+                advantages[rows],
+                (values - old_values[rows])[:, 0],
+            )
+            unit, kl = (own - own.mean()) / (own.std() + 1e-8), (ratio - 1 - ratio.log()).mean()
+            error = torch.maximum((moved - own) ** 2, (moved.clamp(-0.05, 0.05) - own) ** 2) / 2
+            optimizer.zero_grad()
+            (
+                0.5 * error - torch.minimum(ratio * unit, ratio.clamp(0.95, 1.05) * unit) - 0.1 * entropy
+            ).mean().backward()
+            torch.nn.utils.clip_grad_norm_(policy.parameters(), 0.5)
+            optimizer.step()
+            steps += 1
+    assert 2 < steps == stack.moments["step"][0] < 100
+    with torch.no_grad():
+        np.testing.assert_allclose(stack.values(inputs[None])[0], policy.predict_values(x)[:, 0], atol=1e-4)
+        ours = agent.policy.family.log_prob(stack.heads(inputs[None])[0], actions)
+        np.testing.assert_allclose(ours, policy.evaluate_actions(x, a)[1], atol=1e-4)

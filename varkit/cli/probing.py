@@ -95,9 +95,12 @@ def _show_result(result: xr.Dataset) -> None:
 
 
 def _show_report(page: Any) -> None:
+    say(f"\n{as_flags(page.verdict)}")
+    if page.recommendation:
+        say(f"\n    {page.trial.attrs['code']}")
     say(f"\nMeasured return: {page.episode_return}")
     if "own_variance" in page.batches:
         own = show(page.batches["own_variance"])
         say(f"Variance of the agent's own batch gradient ({page.batches.attrs['batches']}): {own}")
-    for number, answer in enumerate(page.answers, start=1):
+    for number, answer in enumerate(page.answers[:-1], start=1):
         say(f"\n{number}. {answer.question}\n   {as_flags(answer.sentence)}")

@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import joblib
 import numpy as np
 from gymnasium import spaces
 
@@ -17,6 +18,7 @@ from varkit.policies import MLPPolicy, family_of
 from varkit.probes.journal import source_of
 from varkit.results.formatting import number
 from varkit.simulators import EnvSpec, Simulator, check_simulator, make_simulator, traits_of
+from varkit.updates.streamed.learner import Learner
 
 DEFAULT_GAMMA, DEFAULT_LAMBDA = 0.99, 0.95
 PIECE_SECONDS = 5
@@ -77,6 +79,7 @@ class Subject:
         agent, data = self.agent, pilot.trajectories
         parts = [self.description(), agent.notes, repr((agent.batching, agent.bootstrap, agent.training))]
         parts.append(repr(agent.spec.arguments))
+        parts.append(joblib.hash(agent.learner) if isinstance(agent.learner, Learner) else None)
         policies = [policy.parameters for policy in (agent.policy, agent.previous_policy) if policy]
         values = [np.asarray(agent.critic(data.observations, data.times))] if agent.critic else []
         episodes = [data.observations, data.actions, data.rewards, data.terminated]

@@ -1,4 +1,4 @@
-"""The first five questions. Each answer says only what its intervals support."""
+"""The five questions that explain the verdict. Each answer says only what its intervals support."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Measure, answer the six questions, and write the page."""
+"""Measure, answer the questions, and write the page."""
 
 from base64 import b64encode
 from collections.abc import Callable
@@ -18,42 +18,46 @@ from varkit.core.errors import UsageError
 from varkit.drawing.style import rendered, styled
 from varkit.probes.journal import journals_beside
 from varkit.probes.runner import Site
-from varkit.reports import answers, options
-from varkit.reports.evidence import Evidence, gather
+from varkit.reports import answers, verdict
+from varkit.reports.evidence import Evidence
+from varkit.reports.gathering import gather
 from varkit.results import store
 from varkit.results.delivery import deliver
 from varkit.results.formatting import show
 
-QUESTIONS = (
-    answers.sources,
-    answers.critic,
-    answers.action_baseline,
-    answers.best_lambda,
-    answers.batch_size,
-    options.what_to_change,
-)
+KINDS = ("decompose", "compare", "trial")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
     """What `report` found. In a notebook it shows its page."""
 
+    recommendation: dict[str, Any]
+    """The confirmed change, in the names of the agent's library: `PPO.load(path, env, **recommendation)`
+    takes it. It is empty where no change is shown to help."""
     answers: list[answers.Answer]
-    """Each has a `question`, and the `sentence` that answers it."""
+    """Each has a `question`, and the `sentence` that answers it. The last is the verdict."""
     episode_return: str
     """The measured return, with its interval."""
     terms: xr.Dataset | None
     """From `decompose`; None where the environment cannot be restored."""
     batches: xr.Dataset
     """From `compare`."""
+    trial: xr.Dataset | None
+    """From `trial`; None where the agent cannot be trained on, or the budget is too small."""
     paths: list[Path]
     """The page, then its datasets."""
     html: str
     """The page itself."""
 
+    @property
+    def verdict(self) -> str:
+        """What to change, in words."""
+        return self.answers[-1].sentence
+
     def __repr__(self) -> str:
         place = f"in {self.paths[0]}" if self.paths else "not saved"
-        return f"<Report {place}: return {self.episode_return}, {len(self.answers)} answers>"
+        return f"<Report {place}: return {self.episode_return}, recommendation {self.recommendation}>"
 
     def _repr_html_(self) -> str:
         # In a frame, a bare #anchor would be looked for at the notebook's address.
@@ -81,12 +85,24 @@ def make_report(
 
 
 def files_of(page: Path) -> list[Path]:
-    """The page, then the names of its two datasets."""
-    return [page, *(page.with_name(f"{page.stem}-{kind}.nc") for kind in ("decompose", "compare"))]
+    """The page, then the names of its datasets."""
+    return [page, *(page.with_name(f"{page.stem}-{kind}.nc") for kind in KINDS)]
+
+
+def _answers(evidence: Evidence) -> list[answers.Answer]:
+    given = [question(evidence) for question in (answers.sources, answers.critic, answers.action_baseline)]
+    for question, keys in (
+        (answers.best_lambda, verdict.LAMBDA_KEYS),
+        (answers.batch_size, verdict.BATCH_KEYS),
+    ):
+        answer = question(evidence)
+        ending = "" if "unseen" in evidence.batches.attrs else f" {verdict.in_the_trial(evidence, keys)}"
+        given.append(replace(answer, sentence=answer.sentence + ending))
+    return [*given, verdict.what_to_change(evidence)]
 
 
 def _write(evidence: Evidence, page: Path, overwrite: bool, wording: Callable[[str], str]) -> Report:
-    given = [question(evidence) for question in QUESTIONS]
+    given = _answers(evidence)
     measured = show(evidence.batches["episode_return"], may_be_zero=True)
     own_variance = show(evidence.batches["own_variance"]) if "own_variance" in evidence.batches else ""
     with styled():
@@ -95,17 +111,22 @@ def _write(evidence: Evidence, page: Path, overwrite: bool, wording: Callable[[s
         loader=PackageLoader(__package__, ""),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=lambda x: wording(str(x)),
+        finalize=lambda x: x if hasattr(x, "__html__") else wording(str(x)),
     )
-    contents = [None if x is None else store.as_netcdf(x) for x in (evidence.terms, evidence.batches)]
+    contents = {kind: store.as_netcdf(x) for kind, x in evidence.datasets.items()}
 
     def datasets(name: Path) -> dict[Path, bytes | memoryview]:
-        return {path: x for path, x in zip(files_of(name)[1:], contents, strict=True) if x is not None}
+        return {path: contents[x] for path, x in zip(files_of(name)[1:], KINDS, strict=True) if x in contents}
+
+    tried = {} if evidence.trial is None else evidence.trial.attrs
 
     @cache
     def html(name: Path) -> str:
         return templates.get_template("page.html").render(
             sections=list(zip(given, images, strict=True)),
+            outcome=tried.get("verdict", "unknown"),
+            code=tried.get("code"),
+            why=verdict.why(evidence),
             settings=evidence.settings,
             episode_return=measured,
             episode_length=show(evidence.batches["episode_length"]),
@@ -120,7 +141,16 @@ def _write(evidence: Evidence, page: Path, overwrite: bool, wording: Callable[[s
     def files(name: Path) -> dict[Path, bytes | memoryview]:
         return {name: html(name).encode(errors="replace"), **datasets(name)}
 
-    unsaved = Report(given, measured, evidence.terms, evidence.batches, [], html(page))
+    unsaved = Report(
+        evidence.recommendation,
+        given,
+        measured,
+        evidence.terms,
+        evidence.batches,
+        evidence.trial,
+        [],
+        html(page),
+    )
     name = deliver(files, page, overwrite, unsaved)
     return replace(unsaved, paths=list(files(name)), html=html(name))
 

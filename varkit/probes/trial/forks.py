@@ -38,7 +38,7 @@ def label_of(change: Change) -> str:
     return text_of(change) or UNCHANGED
 
 
-def fork_cost(steps: int, episode_length: float) -> float:
+def fork_cost(steps: float, episode_length: float) -> float:
     """About the simulator steps that one fork takes."""
     return steps + max(TEST_SHARE * steps, TEST_EPISODES[0] * episode_length)
 

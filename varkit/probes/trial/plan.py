@@ -13,6 +13,8 @@ from varkit.probes.trial.forks import PLACEBO, TEST_SHARE, fork_cost, label_of
 SEARCH_FORKS = 24, 72
 """The fewest forks that a search can do with, and the number that it wants, before its confirmation."""
 FRESH_SEEDS = 14
+SHORTEST = 1000
+"""The fewest steps of a fork, unless the user chooses them."""
 MOST = 4
 """Short forks leave steps for more of them, up to this many times the usual number."""
 MARGIN = 1.04
@@ -29,6 +31,12 @@ class Plan:
     fresh_seeds: int
 
 
+def least_budget(forker: Forker, spent: int, episode_length: float) -> int:
+    """For a search. The pilot's episodes stand for others, which may be longer."""
+    cost = fork_cost(1.3 * max(2 * forker.batch_steps({}), SHORTEST), 1.5 * episode_length)
+    return 2 * spent + ceil(MARGIN * cost * (SEARCH_FORKS[0] + 2 * MIN_SEEDS))
+
+
 def plan_for(
     config: TrialConfig, forker: Forker, changes: Sequence[Change], spent: int, episode_length: float
 ) -> Plan:
@@ -43,7 +51,7 @@ def plan_for(
     }
     budget, largest = config.budget, max(batches.values())
     if (steps := config.steps) is None:
-        steps = max(int((budget - spent) / MARGIN / wanted / (1 + TEST_SHARE)), 2 * largest)
+        steps = max(int((budget - spent) / MARGIN / wanted / (1 + TEST_SHARE)), 2 * largest, SHORTEST)
         # Where it can, the length holds whole batches of every size that may be tried.
         units = [lcm(*batches.values()) * size for size in ((1,) if changes else (4, 1))]
         unit = next((x for x in units if x <= 1.3 * steps), largest)

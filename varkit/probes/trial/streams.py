@@ -70,12 +70,11 @@ class StreamForker:
                 f"{agent.name} holds {' and '.join(missing)} as a function, which varkit does not run. Give "
                 f"the value to go on with, as in `settings='{missing[0]}={getattr(kind, missing[0])}'`"
             )
-        own = {
-            key: x for key, x in given.items() if key not in learner.settings or learner.settings[key] != x
-        }
-        return cls(
-            policy, replace(learner, settings=settings, schedules=schedules, n_envs=n_envs), own, assumed
-        )
+        # A CleanRL run that does not record a setting is taken to have had the one that is given.
+        had = (given if learner.algo == "CleanRL" else {}) | dict(learner.settings)
+        own = {key: x for key, x in given.items() if key not in had or had[key] != x}
+        known = replace(learner, settings=settings, schedules=schedules, n_envs=n_envs)
+        return cls(policy, known, own, assumed)
 
     @property
     def _streams(self) -> int:
@@ -167,7 +166,7 @@ class StreamForker:
 
     def notes(self, steps: int) -> list[str]:
         notes = [*self.learner.notes, *self.assumed]
-        if self.given and self.learner.algo != "CleanRL":
+        if self.given:
             notes.append(f"All forks, the unchanged too, have {text_of(self.given)}.")
         for key in self.learner.schedules:
             how = (

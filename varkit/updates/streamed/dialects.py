@@ -1,6 +1,6 @@
 """Each library's settings, under its own names and with its own defaults, and the update that they mean."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from math import inf
 from typing import Protocol
 
@@ -52,7 +52,7 @@ class PPO:
     target_kl: NotNegative | None = None
 
     def recipe(self, n_envs: int) -> Recipe:
-        given = {key: x for key, x in asdict(self).items() if x is not None}
+        given = {key: x for key, x in vars(self).items() if x is not None}
         return Recipe(**{"batch_size": n_envs * self.n_steps, **given})
 
 
@@ -68,7 +68,7 @@ class A2C:
     max_grad_norm: NotNegative = 0.5
 
     def recipe(self, n_envs: int) -> Recipe:
-        return Recipe(batch_size=n_envs * self.n_steps, **asdict(self))
+        return Recipe(batch_size=n_envs * self.n_steps, **vars(self))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,199 @@
+"""Trials of real agents, from Python and from the command line."""
+
+import json
+from dataclasses import replace
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from sb3_contrib import TRPO
+from stable_baselines3 import A2C, PPO
+from torch import nn
+
+import varkit
+from tests.common import SMALL_RUN, Walk
+from tests.probes.trial.common import TASK, saved
+from varkit.cli import main
+from varkit.probes.subject import Subject
+from varkit.probes.trial import forks, probe
+from varkit.problems import tabular
+
+SMALL = {"steps": 512, "seeds": 6, "threads": 1}
+
+
+@pytest.fixture(scope="module")
+def slow(tmp_path_factory):
+    return saved(PPO, tmp_path_factory.mktemp("slow"), learning_rate=1e-6, n_epochs=2)
+
+
+def recommended(result):
+    return json.loads(result.attrs["recommendation"])
+
+
+def test_forks_that_learn_nothing_have_the_policys_exact_return(slow):
+    agent = varkit.load_agent(slow, env=TASK)
+    result = varkit.trial(agent, candidates=["learning_rate=0"], steps=512, seeds=100, threads=1)
+    logits = agent.policy.outputs(np.eye(agent.policy.network.sizes[0], dtype=np.float32))
+    exact = replace(tabular(), policy=varkit.MLPPolicy.from_layers([(logits, 0 * logits[0])])).episode_return
+    for found in (
+        result["episode_return"].isel(candidate=1),
+        result["training_return"].isel(candidate=1, step=4),
+    ):
+        assert abs(found.sel(stat="estimate") - exact) < 3 * found.sel(stat="se")
+    assert result["kl"].sel(candidate="learning_rate=0.0", stat="high") == 0
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "fault"),
+    [(A2C, {"learning_rate": 1e-6}), (TRPO, {"target_kl": 1e-6, "n_critic_updates": 1})],
+)
+def test_the_search_mends_a_fault_and_sb3_takes_the_change(algorithm, fault, tmp_path):
+    path = saved(algorithm, tmp_path, **fault)
+    result = varkit.trial(path, TASK, budget=80_000, threads=1)
+    change, key = recommended(result), next(iter(fault))
+    assert change[key] > 100 * fault[key]
+    assert 70_000 < result.attrs["simulator_steps"] <= 80_000
+    # The gain rests on seeds that no other change saw.
+    fresh = result["fork_return"].isel(seed=slice(-int(result["seeds"][0]), None))
+    best = fresh[result["confirmed"]].squeeze()
+    assert fresh.notnull().all("seed").sum() == fresh.notnull().any("seed").sum() == 2
+    gain = result["gain"].sel(candidate=best["candidate"], stat="estimate")
+    assert gain == pytest.approx(float((best - fresh[0]).mean()))
+    model = algorithm.load(path, gymnasium.make(TASK), **change).learn(64)
+    assert {key: getattr(model, key) for key in change} == change
+
+
+def test_a_change_that_diverges_is_never_recommended(slow):
+    result = varkit.trial(slow, TASK, candidates=["learning_rate=1e12", "learning_rate=0.03"], **SMALL)
+    assert result["diverged"].values.tolist() == [0, 3, 0]
+    assert recommended(result) == {"learning_rate": 0.03}
+
+
+def test_the_command_prints_saves_and_draws(slow, tmp_path, capsys):
+    out = tmp_path / "trial.nc"
+    flags = f"--env {TASK} --steps 512 --seeds 6 --out {out}"
+    flags += " --try Learning-Rate=.03 --try n_steps=64,target_kl=none"
+    assert main(["trial", str(slow), *flags.split(), "--set", "n_epochs=3"]) == 0
+    assert "PPO.load(path, env, n_epochs=3, learning_rate=0.03)" in capsys.readouterr().out
+    result = varkit.load(out)
+    assert result["candidate"].values.tolist()[1:] == ["learning_rate=0.03", "n_steps=64,target_kl=none"]
+    assert {path.stem for path in varkit.plot(result, tmp_path)} == {"trial-curves", "trial-gains"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"candidates": ["learnig_rate=1"]}, "did you mean 'learning_rate'"),
+        ({"candidates": ["gamma=2"]}, "gamma = 2 is not allowed"),
+        ({"candidates": ["0.001"]}, "write KEY=VALUE"),
+        ({"candidates": ["gamma=0.9,gamma=0.8"]}, "twice"),
+        ({"candidates": ["n_envs=2"]}, "same number of streams"),
+        ({"candidates": ["batch_size=1"]}, "too few steps in a minibatch"),
+        ({"candidates": [{"learning_rate": abs}]}, "must be a number"),
+        ({"candidates": ["n_steps=4096"], "steps": 1000}, "less than one batch of 16,384"),
+        ({"budget": 5000}, "too small"),
+    ],
+)
+def test_bad_input_is_refused_before_any_fork(slow, options, message, monkeypatch):
+    monkeypatch.delattr(forks.Forks, "run")
+    with pytest.raises(varkit.UsageError, match=message):
+        varkit.trial(slow, TASK, **options)
+
+
+def test_a_killed_trial_resumes_to_the_same_numbers(slow, tmp_path, monkeypatch):
+    options = {"candidates": ["learning_rate=0.03", "gamma=0.5"], **SMALL}
+    whole, work, calls = varkit.trial(slow, TASK, **options), forks._Work.__call__, []
+
+    def counted(self, rows):
+        calls.append(rows)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return work(self, rows)
+
+    monkeypatch.setattr(forks._Work, "__call__", counted)
+    with pytest.raises(KeyboardInterrupt):
+        varkit.trial(slow, TASK, out=tmp_path / "trial.nc", **options)
+    xr.testing.assert_identical(varkit.trial(slow, TASK, out=tmp_path / "trial.nc", **options), whole)
+    assert len(calls) == 5
+
+
+def test_the_work_of_another_agent_with_the_same_policy_is_not_resumed(slow):
+    agent = varkit.load_agent(slow, env=TASK)
+    other = replace(agent, learner=replace(agent.learner, settings={**agent.learner.settings, "n_epochs": 5}))
+    subjects = [Subject.open(x, varkit.TrialConfig()) for x in (agent, other)]
+    first, second = (repr(x.identity(x.sample(2, np.random.default_rng(0)))) for x in subjects)
+    assert first != second
+
+
+class Paid(Walk):
+    wage = 0.0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + self.wage, *rest
+
+
+def test_processes_change_no_number_and_are_not_used_where_they_would(slow, monkeypatch):
+    monkeypatch.setattr(probe, "WORTH_PROCESSES", 0)
+    monkeypatch.setattr(Paid, "wage", 100.0)
+    options = {"candidates": ["learning_rate=0.03"], "steps": 256, "seeds": 6}
+    paid = A2C("MlpPolicy", gymnasium.wrappers.TimeLimit(Paid(), 4), n_steps=64)
+    with varkit.workers(1) as pool:
+        started = []
+        monkeypatch.setattr("varkit.studies.cluster.workers", lambda _: _Counting(pool, started))
+        for agent, env, calls in (slow, TASK, 2), (paid, Paid, 1):
+            started.clear()
+            one, two = (varkit.trial(agent, env, horizon=3, threads=n, **options) for n in (1, 2))
+            xr.testing.assert_identical(one, two)
+            assert len(started) == calls
+
+
+class _Counting:
+    def __init__(self, pool, calls):
+        self.pool, self.calls = pool, calls
+
+    def __enter__(self):
+        return lambda *task: self.calls.append(1) or self.pool(*task)
+
+    def __exit__(self, *_):
+        pass
+
+
+def test_a_cleanrl_agent_is_asked_for_its_settings(tmp_path):
+    agent, size = nn.Module(), gymnasium.spaces.flatdim(gymnasium.make(TASK).observation_space)
+    torch.manual_seed(0)
+    for name, outputs in {"critic": 1, "actor": gymnasium.make(TASK).action_space.n}.items():
+        agent.add_module(name, nn.Sequential(nn.Linear(size, 8), nn.Tanh(), nn.Linear(8, outputs)))
+    torch.save(agent.state_dict(), path := tmp_path / "ppo.cleanrl_model")
+    with pytest.raises(varkit.UsageError, match=r"num_envs, learning_rate.*defaults of ppo\.py") as error:
+        varkit.trial(path, TASK)
+    usual = str(error.value).rpartition("settings='")[2].rstrip("'`")
+    result = varkit.trial(
+        path, TASK, settings=usual, candidates=["learning_rate=0.05,clip_vloss=false"], **SMALL
+    )
+    assert result.attrs["code"] == "--learning-rate 0.05 --no-clip-vloss"
+
+
+def test_a_run_is_forked_with_other_folds_and_estimators(tmp_path):
+    varkit.train(**SMALL_RUN | {"iterations": 1, "max_kl": 1e-5}, out=tmp_path)
+    result = varkit.trial(tmp_path, steps=600, seeds=6, budget=40_000, threads=1)
+    assert {"folds=1", "baseline=horizon", "action_baseline=full"} < set(result["candidate"].values)
+    assert recommended(result)["max_kl"] > 1e-3
+    again = eval(result.attrs["code"])
+    assert json.loads(again.attrs["config"]).items() >= {**recommended(result), "policy_sizes": [8]}.items()
+    for text, message in {"policy_sizes=4": "cannot change", "n_epochs=3": "would have no effect"}.items():
+        with pytest.raises(varkit.UsageError, match=message):
+            varkit.trial(tmp_path, candidates=[text])
+
+
+def test_a_runs_forks_learn_only_from_their_own_steps(finished_run):
+    agent = varkit.load_agent(finished_run)
+    forker, simulator = (
+        probe.forker_of(agent, varkit.TrialConfig()),
+        varkit.simulators.make_simulator(agent.spec),
+    )
+    changes = [{}, {"batch_steps": 400}, {"folds": 50}]
+    trained = forker.train(simulator, [(change, 0) for change in changes], 1000)
+    assert [len(fork.log.updates) for fork in trained] == [5, 2, 1]
