@@ -79,7 +79,7 @@ class Subject:
         agent, data = self.agent, pilot.trajectories
         parts = [self.description(), agent.notes, repr((agent.batching, agent.bootstrap, agent.training))]
         parts.append(repr(agent.spec.arguments))
-        parts.append(joblib.hash(agent.learner) if isinstance(agent.learner, Learner) else None)
+        parts.append(joblib.hash(agent.learner) if isinstance(agent.learner, Learner) else "")
         policies = [policy.parameters for policy in (agent.policy, agent.previous_policy) if policy]
         values = [np.asarray(agent.critic(data.observations, data.times))] if agent.critic else []
         episodes = [data.observations, data.actions, data.rewards, data.terminated]
