@@ -11,7 +11,7 @@ from torch import distributions, nn
 
 import varkit
 from tests.common import UNIT_GAUSSIAN, ActionIsReward, assert_same_numbers
-from varkit.policies import Categorical, MLPPolicy, mlp, module
+from varkit.policies import Categorical, MLPPolicy, derivatives, mlp
 from varkit.policies.module import ModulePolicy
 
 ACTIVATIONS = {
@@ -57,8 +57,8 @@ def slow_scores(net, actions, fast):
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
     monkeypatch.setattr(mlp, "CHUNK", 4)
-    monkeypatch.setattr(module, "ROWS", 4)
-    monkeypatch.setattr(module, "GRADIENT_FLOATS", 300)
+    monkeypatch.setattr(derivatives, "ROWS", 4)
+    monkeypatch.setattr(derivatives, "FLOATS", 300)
 
 
 @pytest.mark.parametrize("gaussian", [True, False])

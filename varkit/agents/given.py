@@ -11,9 +11,17 @@ from varkit.agents.load import is_series, load_agent
 from varkit.agents.record import Agent
 from varkit.agents.series import find_checkpoints
 from varkit.core.errors import UsageError
+from varkit.core.seeding import stream
+from varkit.core.threads import serial_blas
 from varkit.episodes.returns import Critic
+from varkit.episodes.rollout import collect
 from varkit.policies import Policy
+from varkit.policies.function import TorchPolicy
 from varkit.simulators import EnvSource, EnvSpec, make_simulator
+from varkit.simulators.timed import TimedSimulator
+
+TRIAL_EPISODES, TRIAL_STEPS = 4, 16
+"""The episodes, and the most steps of each, on whose observations a torch policy is checked."""
 
 
 class Unreadable(NamedTuple):
@@ -55,19 +63,37 @@ def as_agent(
         # A function makes the whole environment, its time feature included.
         time_feature = policy.time_feature and not EnvSpec.of(env).is_custom
         agent = replace(policy, env=env or policy.env, time_feature=time_feature)
+        agent = _adopted(agent, horizon) if _is_torch(agent.policy) else agent
     elif isinstance(policy, Policy):
         agent = Agent(policy, type(policy).__name__, env)
-    elif hasattr(policy, "named_parameters"):
-        agent = Agent(_module_policy(policy, env, horizon), type(policy).__name__, env)
+    elif _is_torch(policy):
+        name = policy.name if isinstance(policy, TorchPolicy) else type(policy).__name__
+        agent = _adopted(Agent(policy, name, env), horizon)
+    elif callable(policy):
+        raise UsageError("a function needs its parameters: pass `varkit.TorchPolicy(function, parameters)`")
     else:
         agent = load_agent(policy, env=env)
     return agent if critic is None else replace(agent, critic=critic, bootstrap=False)
 
 
-def _module_policy(module: Any, env: EnvSource | None, horizon: int | None) -> Policy:
+def _is_torch(policy: object) -> bool:
+    return isinstance(policy, TorchPolicy) or hasattr(policy, "named_parameters")
+
+
+def _adopted(agent: Agent, horizon: int | None) -> Agent:
+    """With a checked copy of its torch policy, and the critic that comes with that."""
     from varkit.policies.module import ModulePolicy  # Only this path needs torch, which is slow to import.
 
-    if env is None:
+    if agent.env is None:
         raise UsageError("a torch module names no environment: give one with `env=`")
-    with closing(make_simulator(env, horizon=horizon)) as simulator:
-        return ModulePolicy.wrap(module, simulator.reset(np.arange(4)))
+    with serial_blas(), closing(make_simulator(agent.spec, horizon=horizon)) as simulator:
+        spaces = getattr(simulator, "observation_space", None), simulator.action_space
+        policy = ModulePolicy.wrap(agent.policy, simulator.reset(np.arange(TRIAL_EPISODES)), *spaces)
+        if policy.family.fits(simulator.action_space):
+            # First observations are often all the same, and would pass any check.
+            short = TimedSimulator(simulator, min(simulator.horizon, TRIAL_STEPS), False)
+            seen = collect(short, policy, TRIAL_EPISODES, stream(0, "adoption")).observations
+            policy = ModulePolicy.wrap(agent.policy, seen, *spaces)
+    return replace(
+        agent, policy=policy, critic=agent.critic or policy.critic, notes=agent.notes + policy.notes
+    )

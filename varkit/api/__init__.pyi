@@ -52,10 +52,9 @@ def compare(
     `estimators` may also be a mapping from labels to `Estimator`s of your own.
 
     Args:
-        policy: An `Agent`, a `Policy`, anything that `load_agent` reads, or a torch module that maps a
-            float32 batch of flattened observations to a `Categorical`, a `Normal` or an
-            `Independent(Normal)`. A list of these, or a folder of checkpoints, gives results along a
-            `checkpoint` dimension.
+        policy: An `Agent`, a `Policy`, anything that `load_agent` reads, a torch module that maps a
+            batch of observations to a distribution, a live CleanRL agent, or a `TorchPolicy`. A list of
+            these, or a folder of checkpoints, gives results along a `checkpoint` dimension.
         env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
         config: The options as one value. Those given by name override it.
         critic: (observations, times) -> values, in the place of the agent's own critic.
@@ -126,10 +125,9 @@ def decompose(
     """Split the variance of one step's gradient into its trajectory, action and state terms.
 
     Args:
-        policy: An `Agent`, a `Policy`, anything that `load_agent` reads, or a torch module that maps a
-            float32 batch of flattened observations to a `Categorical`, a `Normal` or an
-            `Independent(Normal)`. A list of these, or a folder of checkpoints, gives results along a
-            `checkpoint` dimension.
+        policy: An `Agent`, a `Policy`, anything that `load_agent` reads, a torch module that maps a
+            batch of observations to a distribution, a live CleanRL agent, or a `TorchPolicy`. A list of
+            these, or a folder of checkpoints, gives results along a `checkpoint` dimension.
         env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
         config: The options as one value. Those given by name override it.
         critic: (observations, times) -> values, in the place of the agent's own critic.
@@ -243,10 +241,9 @@ def run_probe(
 
     Args:
         probe: A `Probe`, or the name of a built-in or registered one.
-        policy: An `Agent`, a `Policy`, anything that `load_agent` reads, or a torch module that maps a
-            float32 batch of flattened observations to a `Categorical`, a `Normal` or an
-            `Independent(Normal)`. A list of these, or a folder of checkpoints, gives results along a
-            `checkpoint` dimension.
+        policy: An `Agent`, a `Policy`, anything that `load_agent` reads, a torch module that maps a
+            batch of observations to a distribution, a live CleanRL agent, or a `TorchPolicy`. A list of
+            these, or a folder of checkpoints, gives results along a `checkpoint` dimension.
         env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
         config: The options as one value. Those given by name override it.
         critic: (observations, times) -> values, in the place of the agent's own critic.

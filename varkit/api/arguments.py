@@ -16,6 +16,7 @@ from varkit.config.settings import BatchSteps, Budget, ProbeConfig
 from varkit.config.validation import named_fields
 from varkit.core.progress import Mapper, Progress
 from varkit.policies import Policy
+from varkit.policies.function import TorchPolicy
 from varkit.probes.runner import Site
 
 C = TypeVar("C", bound=ProbeConfig)
@@ -30,12 +31,12 @@ class SB3Model(Protocol):
     def get_vec_normalize_env(self) -> Any: ...
 
 
-AgentSource: TypeAlias = Agent | Policy | TorchModule | SB3Model | str | Path
+AgentSource: TypeAlias = Agent | Policy | TorchModule | TorchPolicy | SB3Model | str | Path
 AgentSources: TypeAlias = AgentSource | Sequence[AgentSource]
 
 SHARED = {
-    "policy": "An `Agent`, a `Policy`, anything that `load_agent` reads, or a torch module that maps a "
-    "float32 batch of flattened observations to a `Categorical`, a `Normal` or an `Independent(Normal)`. "
+    "policy": "An `Agent`, a `Policy`, anything that `load_agent` reads, a torch module that maps a "
+    "batch of observations to a distribution, a live CleanRL agent, or a `TorchPolicy`. "
     "A list of these, or a folder of checkpoints, gives results along a `checkpoint` dimension.",
     "env": "A Gymnasium id, or a function that makes an environment. Default: the agent's.",
     "config": "The options as one value. Those given by name override it.",

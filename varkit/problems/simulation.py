@@ -68,7 +68,7 @@ class ProblemSimulator:
         self.action_space: ActionSpace
         state_space, self.action_space = dynamics.make_spaces()
         self.name, self.horizon, self.steps = name, horizon, 0
-        self.observation_size = spaces.flatdim(state_space)
+        self.observation_space, self.observation_size = state_space, spaces.flatdim(state_space)
         self._dynamics = dynamics
         self._states = dynamics.start(np.full((dynamics.draws, self.capacity), 0.5))
         self._times = np.zeros(self.capacity, np.int64)

@@ -32,6 +32,14 @@ def check_spaces(name: str, observations: spaces.Space, actions: spaces.Space) -
     try:
         spaces.flatdim(observations)
     except (ValueError, NotImplementedError) as error:
+        parts = observations.spaces if isinstance(observations, spaces.Dict) else {}
+        if kept := [key for key, part in parts.items() if isinstance(part, ActionSpace)]:
+            raise UsageError(
+                f"the part {', '.join(repr(key) for key in parts if key not in kept)} of {name}'s "
+                "observations does not flatten to a fixed size. Encode it as numbers in a wrapper; or, if "
+                "the policy does not read it, pass `env=` a function that wraps the environment in "
+                f"FilterObservation(env, {kept})"
+            ) from error
         raise UsageError(
             f"{name} has the observation space {observations}, which does not flatten to a fixed size"
         ) from error

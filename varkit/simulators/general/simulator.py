@@ -83,6 +83,7 @@ class GeneralSimulator:
         self._make, self._space = make, first.observation_space
         self.action_space: ActionSpace = deepcopy(first.action_space)  # type: ignore[assignment]
         self.observation_size, self._dtype = spaces.flatdim(self._space), flat_dtype(self._space)
+        self.observation_space = self._space
         self.hidden_state = bool(first.metadata.get("hidden_state"))
         self._made = WeakValueDictionary({id(first.unwrapped): first.unwrapped})
         self._outline, self._habits = _outline(first), Habits()
