@@ -59,6 +59,7 @@ class ProbeCallback(BaseCallback):
             store.require_netcdf_name(Path(out))
             store.require_writable(Path(out), overwrite)
         self._config = self._probe.config(**named_fields(self._probe.config, options))
+        self._config.require_used()
         self._every, self._out, self._env, self._progress = every, out, env, progress
         self._results: dict[int, xr.Dataset] = {}
         self._failures: list[str] = []

@@ -36,7 +36,7 @@ def test_checkpoint_cannot_name_a_module(run, tmp_path):
     checkpoint = read_checkpoint(find_checkpoints(run)[-1])
     config = replace(checkpoint.config, env="marker_module:Pendulum-v1")
     write_checkpoint(replace(checkpoint, config=config), tmp_path / "000001.npz")
-    with pytest.raises(UsageError, match=r"not registered.*`env=`"):
+    with pytest.raises(UsageError, match=r"imports no module.*give `env='marker_module:Pendulum-v1'`"):
         load_agent(tmp_path / "000001.npz")
 
 

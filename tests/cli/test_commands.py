@@ -151,6 +151,6 @@ def test_the_help_of_an_outside_probe_has_its_own_texts_and_those_it_inherits(mo
 def test_the_page_that_the_command_writes_names_flags(monkeypatch, tmp_path):
     problem = varkit.problems.tabular()
     monkeypatch.setattr(probing, "load_agent", lambda _: varkit.Agent(problem.policy, "a", problem.make_env))
-    monkeypatch.setattr(page, "QUESTIONS", ())
+    monkeypatch.setattr(page, "_image", lambda figure: {"width": 1, "data": ""})
     assert main(["report", "a", "--budget", "3e4"]) == 0
     assert "give --n-steps and --n-envs." in (tmp_path / "report.html").read_text()

@@ -121,8 +121,6 @@ ONE = Walk()
         ("zzzz", None, "unknown environment 'zzzz'"),
         ("no_such_module:Thing-v0", None, "cannot import"),
         ("Hopper-v3", None, "current version is Hopper-v5"),
-        ("CliffWalking-v1", None, "give `horizon=`"),
-        (Walk, None, "give `horizon=`"),
         ("CartPole-v1", 0, "`horizon=` must be"),
         ("CartPole-v1", 2.5, "`horizon=` must be"),
         (lambda: gym_make("CartPole-v1"), 501, "above the time limit of 500"),

@@ -42,7 +42,8 @@ def test_arguments_give_the_numbers_of_a_function_that_passes_them():
         varkit.decompose(policy, env, horizon=5, budget=6000, threads=1)
         for env in (EnvSpec("Pendulum-v1", {"g": 3.0}), function)
     )
-    xr.testing.assert_identical(ours, theirs)
+    xr.testing.assert_equal(ours, theirs)
+    assert json.loads(ours.attrs["config"]) == json.loads(theirs.attrs["config"]) | {"env_kwargs": {"g": 3.0}}
 
 
 def test_an_agent_shows_the_parts_of_its_spec_and_each_can_be_replaced():
@@ -85,4 +86,9 @@ def test_a_users_simulator_may_declare_its_traits_or_not():
     simulator = tabular().make_simulator()
     assert isinstance(simulator, varkit.Simulator) and traits_of(simulator) == Traits()
     simulator.notes, simulator.nominal_speed = ("It is slow.",), 100
-    assert traits_of(make_simulator(lambda: simulator, time_feature=True)) == (("It is slow.",), 100, False)
+    assert traits_of(make_simulator(lambda: simulator, time_feature=True)) == (
+        ("It is slow.",),
+        100,
+        False,
+        False,
+    )

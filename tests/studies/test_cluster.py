@@ -161,6 +161,20 @@ def test_a_scripts_own_id_gives_the_same_numbers_on_workers(pool, register, tmp_
     assert study["kl"].sel(seed=0).values.tobytes() == alone["kl"].values.tobytes()
 
 
+def test_a_worker_that_began_elsewhere_finds_a_module_in_the_working_folder(pool, working_folder):
+    (working_folder / "nearby.py").write_text(
+        "import gymnasium\nfrom gymnasium.envs.classic_control import PendulumEnv\n"
+        "class Own(PendulumEnv): pass\ngymnasium.register('Nearby-v0', Own, max_episode_steps=5)"
+    )
+    settings = SMALL_RUN | {"env": "nearby:Nearby-v0", "iterations": 1, "grid": {"env_kwargs.g": [3.0]}}
+    study = varkit.sweep(settings, "study", scheduler=pool.client.scheduler.address)
+    assert study["status"].item() == "complete" and "nearby" not in sys.modules
+    run = working_folder / "study/runs" / study["run"].item()
+    for env in "nearby:Nearby-v0", None:
+        compare = partial(varkit.compare, run, env, replicates=30, episodes=2, folds=(), gae_lambdas=())
+        assert_same_numbers(compare(mapper=pool), compare())
+
+
 def test_a_task_that_kills_its_worker_fails_alone(pool):
     def run(item):
         return os._exit(1) if item == "crash" else sys.exit(3) if item == "exit" else item

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from varkit.agents.arguments import in_environment
 from varkit.agents.load import is_series, load_agent
 from varkit.agents.record import Agent
 from varkit.agents.series import find_checkpoints
@@ -17,7 +18,7 @@ from varkit.episodes.returns import Critic
 from varkit.episodes.rollout import collect
 from varkit.policies import Policy
 from varkit.policies.function import TorchPolicy
-from varkit.simulators import EnvSource, EnvSpec, make_simulator
+from varkit.simulators import EnvSource, make_simulator
 from varkit.simulators.timed import TimedSimulator
 
 TRIAL_EPISODES, TRIAL_STEPS = 4, 16
@@ -60,9 +61,7 @@ def as_agent(
     policy: Any, env: EnvSource | None, horizon: int | None = None, critic: Critic | None = None
 ) -> Agent:
     if isinstance(policy, Agent):
-        # A function makes the whole environment, its time feature included.
-        time_feature = policy.time_feature and not EnvSpec.of(env).is_custom
-        agent = replace(policy, env=env or policy.env, time_feature=time_feature)
+        agent = in_environment(policy, env)
         agent = _adopted(agent, horizon) if _is_torch(agent.policy) else agent
     elif isinstance(policy, Policy):
         agent = Agent(policy, type(policy).__name__, env)

@@ -1,10 +1,12 @@
 """From a path or a live model to an Agent: find the networks, the normaliser and the task, and join them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from varkit.agents import cleanrl, files, live, normalizers, sb3
+from varkit.agents.arguments import argument_notes, from_stored_run
 from varkit.agents.checkpoint import read_checkpoint
 from varkit.agents.critic import NetworkCritic
 from varkit.agents.inputs import fit_inputs
@@ -16,7 +18,6 @@ from varkit.agents.record import Agent
 from varkit.agents.series import find_checkpoints, run_checkpoints
 from varkit.agents.tasks import SourceTask, resolve
 from varkit.agents.zoo import find_zoo
-from varkit.config.settings import FACTORY
 from varkit.core.errors import UsageError
 from varkit.networks import Normalizer
 from varkit.policies import MLPPolicy
@@ -31,6 +32,7 @@ def load_agent(
     source: "str | Path | BaseAlgorithm",
     *,
     env: EnvSource | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
     normalizer: "str | Path | Normalizer | VecNormalize | None" = None,
     time_feature: bool | None = None,
     activation: str | None = None,
@@ -42,6 +44,7 @@ def load_agent(
             checkpoint, a varkit run or one of its checkpoints. A folder of checkpoints means its last.
         env: A Gymnasium id, or a function that makes the whole environment, wrappers included.
             By default, the one that the source names.
+        env_kwargs: The environment's arguments. Each takes the place of the source's with the same key.
         normalizer: The statistics that it was trained behind: a saved or live VecNormalize, an .npz of
             `mean`, `var` and `return_var`, a `Normalizer`, or "none". By default, the source's own.
         time_feature: Whether to append 1 - t / horizon to observations. By default, as the source says.
@@ -56,7 +59,7 @@ def load_agent(
     Examples:
         >>> load_agent("model.zip", env="Hopper-v5", normalizer="vecnormalize.pkl")  # doctest: +SKIP
     """
-    given = EnvSpec.of(env)
+    given = EnvSpec.of(env).with_arguments(env_kwargs)
     path = _locate(Path(source)) if isinstance(source, str | Path) else None
     if activation is not None and (path is None or path.suffix not in cleanrl.SUFFIXES):
         raise UsageError("`activation=` is only for CleanRL checkpoints; other agents name their own")
@@ -71,6 +74,7 @@ def load_agent(
         name = str(source)
         model, scaling, task = _read_file(path, normalizer, activation)
     spec, notes = resolve(task, given, name)
+    notes += argument_notes(task.spec, given)
     if time_feature is not None:
         spec = replace(spec, time_feature=time_feature)
     return _join(model, scaling, spec, name, notes)
@@ -145,8 +149,9 @@ def _read_live(
 
 def _load_own(path: Path, name: str, given: EnvSpec) -> Agent:
     checkpoint = read_checkpoint(path)
-    trained_in = checkpoint.config.env
-    spec, notes = resolve(SourceTask(EnvSpec(None if trained_in == FACTORY else trained_in)), given, name)
+    own, given = from_stored_run(checkpoint.config, given, name)
+    spec, notes = resolve(SourceTask(own), given, name)
+    notes += argument_notes(own, given)
     return replace(checkpoint.agent(name, spec), notes=notes)
 
 

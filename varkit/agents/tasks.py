@@ -86,11 +86,12 @@ def resolve(task: SourceTask, given: EnvSpec, name: str) -> tuple[EnvSpec, tuple
         return given, ()
     if given.id is not None:
         today, notes = _successor(own.id if own.id and SUCCESSORS.get(own.id) == given.id else given.id)
-        left_out = (*task.obstacles, *task.edits, *(f"the argument {key}" for key in own.arguments))
+        dropped = [key for key in own.arguments if key not in given.arguments]
+        left_out = (*task.obstacles, *task.edits, *(f"the argument {key}" for key in dropped))
         if left_out:
             notes += (f"It was trained with {', '.join(left_out)}, which varkit does not add to {today}.",)
         time_feature = given.time_feature or (own.time_feature and not task.obstacles)
-        return EnvSpec.of(today, given.horizon or own.horizon, time_feature), notes
+        return EnvSpec(today, given.arguments, given.horizon or own.horizon, time_feature), notes
     if task.obstacles:
         raise UsageError(
             f"{name}: it was trained with {', '.join(task.obstacles)}, which varkit cannot rebuild. Give the "
@@ -98,14 +99,18 @@ def resolve(task: SourceTask, given: EnvSpec, name: str) -> tuple[EnvSpec, tuple
         )
     if task.edited:
         note = f"The environment is a copy of the model's own {own.id}, with {', '.join(task.edits)}."
-        return EnvSpec.of(task.edited, own.horizon, own.time_feature), (note,)
+        return EnvSpec.of(task.edited, own.horizon, own.time_feature).with_arguments(given.arguments), (note,)
     if own.id is None:
         return replace(own, arguments={}), ()
     today, notes = _successor(own.id)
     # Only a registered id passes: a simulator would import the module in "module:Env-v0".
+    if ":" in today:
+        raise UsageError(
+            f"{name}: a stored file may not import a module. If you trust it, give `env={today!r}`"
+        )
     if today not in gymnasium.registry:
         raise UsageError(f"{name}: its environment {own.id!r} is not registered. Give it with `env=`")
-    return replace(own, id=today), notes
+    return replace(own, id=today).with_arguments(given.arguments), notes
 
 
 def _successor(env: str) -> tuple[str, tuple[str, ...]]:

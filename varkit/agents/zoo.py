@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from varkit.agents import normalizers
+from varkit.agents.arguments import is_plain
 from varkit.agents.files import PythonTag, read_settings, reading
 from varkit.agents.model import ActorCritic
 from varkit.agents.normalizers import Scaling
@@ -83,7 +84,7 @@ def _task(args: dict[str, Any], config: dict[str, Any]) -> SourceTask:
         obstacles.append("frame_stack")
     arguments: dict[str, Any] = {}
     for given in (config.get("env_kwargs") or {}, args.get("env_kwargs") or {}):
-        if isinstance(given, dict) and all(map(_is_plain, given.values())):
+        if isinstance(given, dict) and all(map(is_plain, given.values())):
             arguments |= given
         else:
             obstacles.append(f"the env_kwargs {reprlib.repr(given)}")
@@ -105,11 +106,3 @@ def _wrappers(entry: Any) -> list[str]:
             name + ("" if arguments in (None, {}, {"test_mode": False}) else reprlib.repr(arguments))
         )
     return names
-
-
-def _is_plain(value: Any) -> bool:
-    """Numbers, flags and single words, or a list of them: nothing that could name a file or a module."""
-    return all(
-        re.fullmatch(r"[\w-]*", item) if isinstance(item, str) else isinstance(item, int | float | None)
-        for item in (value if isinstance(value, list | tuple) else [value])
-    )

@@ -23,6 +23,7 @@ def compare(
     policy: AgentSources,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     config: CompareConfig | None = None,
     critic: Critic | None = None,
     out: str | Path | None = None,
@@ -56,6 +57,8 @@ def compare(
             batch of observations to a distribution, a live CleanRL agent, or a `TorchPolicy`. A list of
             these, or a folder of checkpoints, gives results along a `checkpoint` dimension.
         env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
+        env_kwargs: The environment's arguments, for `gymnasium.make` or the function. Each takes the
+            place of the agent's own with the same key.
         config: The options as one value. Those given by name override it.
         critic: (observations, times) -> values, in the place of the agent's own critic.
         out: A .nc file for the result. The same call then resumes, unless it has estimators of your
@@ -100,6 +103,7 @@ def decompose(
     policy: AgentSources,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     config: DecomposeConfig | None = None,
     critic: Critic | None = None,
     state_baseline: Baseline | None = None,
@@ -129,6 +133,8 @@ def decompose(
             batch of observations to a distribution, a live CleanRL agent, or a `TorchPolicy`. A list of
             these, or a folder of checkpoints, gives results along a `checkpoint` dimension.
         env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
+        env_kwargs: The environment's arguments, for `gymnasium.make` or the function. Each takes the
+            place of the agent's own with the same key.
         config: The options as one value. Those given by name override it.
         critic: (observations, times) -> values, in the place of the agent's own critic.
         state_baseline: Fitted and measured in the place of the learned state baseline.
@@ -169,6 +175,7 @@ def report(
     agent: AgentSource,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     out: str | Path = 'report.html',
     overwrite: bool = False,
     config: ReportConfig | None = None,
@@ -191,6 +198,8 @@ def report(
     Args:
         agent: One agent, in any form that `decompose` takes. A folder of checkpoints means its last.
         env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
+        env_kwargs: The environment's arguments, for `gymnasium.make` or the function. Each takes the
+            place of the agent's own with the same key.
         out: The page. Its datasets are written beside it, and the same call resumes if it was killed.
         overwrite: Whether `out` may be replaced.
         config: The options as one value. Those given by name override it.
@@ -229,6 +238,7 @@ def run_probe(
     policy: AgentSources,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     config: C | None = None,
     critic: Critic | None = None,
     out: str | Path | None = None,
@@ -245,6 +255,8 @@ def run_probe(
             batch of observations to a distribution, a live CleanRL agent, or a `TorchPolicy`. A list of
             these, or a folder of checkpoints, gives results along a `checkpoint` dimension.
         env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
+        env_kwargs: The environment's arguments, for `gymnasium.make` or the function. Each takes the
+            place of the agent's own with the same key.
         config: The options as one value. Those given by name override it.
         critic: (observations, times) -> values, in the place of the agent's own critic.
         out: A .nc file for the result. The same call then resumes if it was killed.
@@ -313,6 +325,7 @@ def train(
     preset: Literal['default', 'paper'] = 'default',
     seed: int = 0,
     threads: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
 ) -> xr.Dataset:
     """Train a policy by TRPO or TNPG with a K-fold baseline.
 
@@ -326,7 +339,7 @@ def train(
         estimator: Takes the place of the one that the options describe.
         progress: True shows progress bars and notes, in a terminal or a notebook. A function is called
             with a task's name, how much of it is done, and its total.
-        env: A Gymnasium id.
+        env: A Gymnasium id, or module:id to import a module of the working folder first.
         algo: TRPO backtracks; TNPG tries only the full step; PPO takes clipped Adam steps; A2C takes
             one step.
         folds: K. With 1, the baseline is the one fitted on the previous batch.
@@ -375,6 +388,7 @@ def train(
         preset: paper starts from the K-fold paper's settings.
         seed: Fixes every number in the run.
         threads: Default: all cores. It does not change the numbers.
+        env_kwargs: The environment's arguments, as for gymnasium.make. They are stored with the run.
 
     Returns:
         The record of the run along `iteration`, with the results of its probes.
@@ -390,6 +404,7 @@ def trial(
     agent: AgentSources,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     config: TrialConfig | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
@@ -414,6 +429,8 @@ def trial(
     Args:
         agent: A Stable-Baselines3 model, or anything else that `load_agent` reads. It is left as it is.
         env: A Gymnasium id, or a function that makes an environment. Default: the agent's.
+        env_kwargs: The environment's arguments, for `gymnasium.make` or the function. Each takes the
+            place of the agent's own with the same key.
         config: The options as one value. Those given by name override it.
         out: A .nc file for the result. The same call then resumes if it was killed.
         overwrite: Whether `out` may be replaced.

@@ -18,6 +18,7 @@ from varkit.core.progress import Mapper, Progress
 from varkit.policies import Policy
 from varkit.policies.function import TorchPolicy
 from varkit.probes.runner import Site
+from varkit.simulators import EnvSource, EnvSpec
 
 C = TypeVar("C", bound=ProbeConfig)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,6 +40,8 @@ SHARED = {
     "batch of observations to a distribution, a live CleanRL agent, or a `TorchPolicy`. "
     "A list of these, or a folder of checkpoints, gives results along a `checkpoint` dimension.",
     "env": "A Gymnasium id, or a function that makes an environment. Default: the agent's.",
+    "env_kwargs": "The environment's arguments, for `gymnasium.make` or the function. Each takes the place "
+    "of the agent's own with the same key.",
     "config": "The options as one value. Those given by name override it.",
     "critic": "(observations, times) -> values, in the place of the agent's own critic.",
     "out": "A .nc file for the result. The same call then resumes if it was killed.",
@@ -61,6 +64,10 @@ def site_of(progress: Progress, mapper: Mapper) -> Site:
         return workers(count)
 
     return Site(progress, mapper, processes=processes)
+
+
+def environment(env: EnvSource | None, env_kwargs: Mapping[str, Any] | None) -> EnvSource | None:
+    return env if env_kwargs is None else EnvSpec.of(env).with_arguments(env_kwargs)
 
 
 def configured(config: C, options: Mapping[str, Any]) -> C:

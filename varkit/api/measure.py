@@ -10,7 +10,7 @@ from typing import Any
 import xarray as xr
 
 from varkit.agents.given import as_agents
-from varkit.api.arguments import SETTINGS, AgentSources, C, configured, entry_point, site_of
+from varkit.api.arguments import SETTINGS, AgentSources, C, configured, entry_point, environment, site_of
 from varkit.baselines import ActionBaseline, Baseline
 from varkit.config.settings import CompareConfig, DecomposeConfig, TrialConfig
 from varkit.core.errors import UsageError
@@ -34,6 +34,7 @@ def decompose(
     policy: AgentSources,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     config: DecomposeConfig | None = None,
     critic: Critic | None = None,
     state_baseline: Baseline | None = None,
@@ -68,13 +69,9 @@ def decompose(
         extend = store.read(extend) if isinstance(extend, str | Path) else extend
         config = config or extension_config(extend)
     config = configured(config or DecomposeConfig(), options)
-    aimed = (config.precision_terms, config.precision_signal)
-    if not (config.precision or extend is not None) and aimed != (
-        DecomposeConfig.precision_terms,
-        DecomposeConfig.precision_signal,
-    ):
-        raise UsageError("`precision_terms=` and `precision_signal=` have no effect without `precision=`")
-    agents = as_agents(policy, env, config.horizon, critic)
+    if extend is None:  # An extension keeps the stored terms and signal, for a precision that may be given.
+        config.require_used()
+    agents = as_agents(policy, environment(env, env_kwargs), config.horizon, critic)
     if extend is not None and len(agents) > 1:
         raise UsageError("only one agent's result can be extended: name that agent's checkpoint")
     own = partial(fit_models, state_baseline=state_baseline, action_baseline=action_baseline)
@@ -89,6 +86,7 @@ def compare(
     policy: AgentSources,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     config: CompareConfig | None = None,
     critic: Critic | None = None,
     out: str | Path | None = None,
@@ -118,7 +116,7 @@ def compare(
         options.pop("estimators") if isinstance(options.get("estimators"), Mapping) else {}
     )
     config = configured(config or CompareConfig(), options)
-    agents = as_agents(policy, env, config.horizon, critic)
+    agents = as_agents(policy, environment(env, env_kwargs), config.horizon, critic)
     with reporting(progress) as shown:
         site = Site(shown, mapper)
         return run_and_save(COMPARE, agents, config, site, out, overwrite, estimators=own or None)
@@ -129,6 +127,7 @@ def trial(
     agent: AgentSources,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     config: TrialConfig | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
@@ -154,7 +153,7 @@ def trial(
         '{"max_kl": 0.02}'
     """
     config = configured(config or TrialConfig(), options)
-    agents = as_agents(agent, env, config.horizon, None)
+    agents = as_agents(agent, environment(env, env_kwargs), config.horizon, None)
     with reporting(progress) as shown:
         return run_and_save(probe_named("trial"), agents, config, site_of(shown, mapper), out, overwrite)
 
@@ -165,6 +164,7 @@ def run_probe(
     policy: AgentSources,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     config: C | None = None,
     critic: Critic | None = None,
     out: str | Path | None = None,
@@ -190,6 +190,7 @@ def run_probe(
     """
     probe = probe_named(probe) if isinstance(probe, str) else probe
     config = configured(config or probe.config(), options)
-    agents = as_agents(policy, env, config.horizon, critic)
+    config.require_used()
+    agents = as_agents(policy, environment(env, env_kwargs), config.horizon, critic)
     with reporting(progress) as shown:
         return run_and_save(probe, agents, config, site_of(shown, mapper), out, overwrite)

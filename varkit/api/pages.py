@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from varkit.agents.given import as_agent
-from varkit.api.arguments import SETTINGS, AgentSource, configured, entry_point, site_of
+from varkit.api.arguments import SETTINGS, AgentSource, configured, entry_point, environment, site_of
 from varkit.config.settings import ReportConfig
 from varkit.core.progress import Mapper, Progress, reporting
 from varkit.reports import Report, make_report
@@ -18,6 +19,7 @@ def report(
     agent: AgentSource,
     env: EnvSource | None = None,
     *,
+    env_kwargs: Mapping[str, Any] | None = None,
     out: str | Path = "report.html",
     overwrite: bool = False,
     config: ReportConfig | None = None,
@@ -44,6 +46,5 @@ def report(
     """
     config = configured(config or ReportConfig(), options)
     with reporting(progress) as shown:
-        return make_report(
-            as_agent(agent, env, config.horizon), config, Path(out), overwrite, site_of(shown, mapper)
-        )
+        subject = as_agent(agent, environment(env, env_kwargs), config.horizon)
+        return make_report(subject, config, Path(out), overwrite, site_of(shown, mapper))

@@ -14,7 +14,7 @@ from varkit.estimators import Estimator
 from varkit.runs import run
 
 
-@entry_point(TrainConfig, env="EnvSource")
+@entry_point(TrainConfig, env="EnvSource", env_kwargs="Mapping[str, Any] | None")
 def train(
     config: TrainConfig | None = None,
     *,

@@ -9,6 +9,7 @@ import xarray as xr
 import varkit
 from varkit.api.results import tables_of
 from varkit.cli.display import say, show_paths, show_progress, show_tables
+from varkit.config.env_kwargs import overridden
 from varkit.config.settings import TrainConfig, train_config
 from varkit.config.validation import named_fields, read_toml
 from varkit.core.errors import UsageError
@@ -40,7 +41,7 @@ def demo(out: Path = Path("varkit-demo")) -> None:
 
 
 def train(file: Path | None = None, out: Path | None = None, **flags: Any) -> None:
-    config = train_config(named_fields(TrainConfig, read_toml(file) if file else {}) | flags)
+    config = train_config(overridden(named_fields(TrainConfig, read_toml(file) if file else {}), flags))
     out = out or default_folder(Path("runs"), config)
     _require_folder(out)
     with show_progress() as progress:

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from varkit import __version__
+from varkit.config.env_kwargs import from_pairs
 from varkit.config.help import field_help
 from varkit.config.settings import DecomposeConfig, ReportConfig, TrainConfig
 from varkit.config.validation import from_text, label, nearest
 from varkit.core.errors import UsageError
 from varkit.probes.catalog import probe_configs
+
+PAIRS: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,6 +41,8 @@ class _Parser(argparse.ArgumentParser):
         if left and left[0].startswith("--"):
             flag = left[0].partition("=")[0]
             raise UsageError(f"unknown flag {flag}; {nearest(flag, self._option_string_actions)}")
+        if isinstance(getattr(parsed, "env_kwargs", None), list):
+            parsed.env_kwargs = from_pairs(parsed.env_kwargs)
         return parsed, left
 
 
@@ -117,6 +122,7 @@ def _add_agent(parser: argparse.ArgumentParser) -> None:
         help="A run, a checkpoint, a folder of checkpoints, an SB3 zip, an RL Zoo folder or a CleanRL file.",
     )
     add("--env", metavar="ID", help="A Gymnasium id, or module:id. Default: the agent's.")
+    add("--env-kwargs", help="The environment's arguments. Each overrides the agent's own.", **PAIRS)
     add("--normalizer", metavar="FILE", help="A saved VecNormalize, an .npz of statistics, or none.")
     add("--time-feature", action=argparse.BooleanOptionalAction, help="Append 1 - t/horizon to observations.")
     add("--activation", metavar="NAME", help="A CleanRL checkpoint's activation. Default: tanh.")
@@ -141,6 +147,8 @@ def _add_config(parser: _Parser, config: type) -> None:
             options = {"action": argparse.BooleanOptionalAction}
         elif hint is str:
             options["type"] = str
+        elif field.name == "env_kwargs":
+            options = PAIRS
         choices = [
             x for option in (hint, *get_args(hint)) if get_origin(option) is Literal for x in get_args(option)
         ]

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import InitVar, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from varkit.config.changes import change_of, text_of
+from varkit.config.env_kwargs import KEY, as_stored, storable
 from varkit.config.validation import KnowsGiven, checked, named_fields, stored_name, validate
 from varkit.core.errors import UsageError
 
@@ -36,6 +37,7 @@ Sizes = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_le
 Folds = Annotated[tuple[Count, ...], Field(max_length=32)]
 BaselineName = Literal["none", "constant", "time", "leave-one-out", "linear", "mlp", "horizon", "optimal"]
 ProbeName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
+EnvKwargs = Annotated[dict[str, Any] | None, BeforeValidator(storable)]
 Term = Literal["trajectory", "action", "state"]
 
 
@@ -49,7 +51,7 @@ class TrainConfig(KnowsGiven):
     """
 
     env: str = "Hopper-v5"
-    """A Gymnasium id."""
+    """A Gymnasium id, or module:id to import a module of the working folder first."""
     algo: Literal["trpo", "tnpg", "ppo", "a2c"] = "trpo"
     """TRPO backtracks; TNPG tries only the full step; PPO takes clipped Adam steps; A2C takes one step."""
     folds: Count = 1
@@ -137,6 +139,8 @@ class TrainConfig(KnowsGiven):
     """Fixes every number in the run."""
     threads: Threads | None = None
     """Default: all cores. It does not change the numbers."""
+    env_kwargs: EnvKwargs = field(default=None, hash=False)
+    """The environment's arguments, as for gymnasium.make. They are stored with the run."""
 
     _origin: InitVar[tuple[dict[str, Any], dict[str, Any]] | None] = field(default=None, kw_only=True)
     """What `dataclasses.replace` hands on: the keys that the old config was given, and all its values."""
@@ -195,7 +199,7 @@ def train_config(values: Mapping[str, Any]) -> TrainConfig:
 def as_json(config: Any) -> dict[str, Any]:
     """A config as JSON holds it, less the thread count, which changes no number."""
     values = {stored_name(x): getattr(config, x.name) for x in fields(config) if x.name != "threads"}
-    return dict(json.loads(json.dumps(values)))
+    return dict(json.loads(json.dumps({k: as_stored(x) if k == KEY else x for k, x in values.items()})))
 
 
 @dataclass(frozen=True)
@@ -215,6 +219,9 @@ class ProbeConfig:
 
     def __post_init__(self) -> None:
         validate(self)
+
+    def require_used(self) -> None:
+        """Refuse a key that would have no effect. It is asked of the whole config, before any work."""
 
 
 @dataclass(frozen=True)
@@ -242,6 +249,11 @@ class DecomposeConfig(ProbeConfig):
     """The terms that the precision is for, under the ideal state baseline."""
     precision_signal: Literal["return", "gae"] = "return"
     """The signal that the precision is for."""
+
+    def require_used(self) -> None:
+        usual = (DecomposeConfig.precision_terms, DecomposeConfig.precision_signal)
+        if self.precision is None and (self.precision_terms, self.precision_signal) != usual:
+            raise UsageError("`precision_terms=` and `precision_signal=` have no effect without `precision=`")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -120,6 +120,8 @@ def checked(config_type: type, name: str, value: Any) -> Any:
         try:
             return _adapters(config_type)[name].validate_python(_plain(value, fold))
         except ValidationError as error:
+            if isinstance(own := error.errors()[0].get("ctx", {}).get("error"), UsageError):
+                raise own from None
             reason = error.errors()[0]["msg"].replace("Input", "it").replace("Tuple", "it")
     raise UsageError(f"{name} = {value!r} is not allowed: {reason.replace('tuple', 'list')}")
 

@@ -51,7 +51,8 @@ def gae(
 
 
 def time_left(times: np.ndarray, gamma: float, horizon: int) -> np.ndarray:
-    """The discounted time that is left, as a fraction of a whole episode's."""
+    """The discounted time that is left, as a fraction of a whole episode's. Past the horizon, none."""
+    times = np.minimum(times, horizon)
     if gamma == 1:
         return 1 - times / horizon
     return (1 - gamma ** (horizon - times)) / (1 - gamma**horizon)

@@ -31,7 +31,9 @@ def with_more_episodes(
             journal.put(name, kept := kept | {"generator": np.array(json.dumps(rng.bit_generator.state))})
         rng.bit_generator.state = json.loads(kept["generator"].item())
         parts.append(Trajectories(*(kept[key] for key in COLUMNS)))
-    return replace(pilot, trajectories=Trajectories.join(parts))
+    whole = Trajectories.join(parts)
+    # Without a time limit, the longest episode is what baselines and spans of time take for the horizon.
+    return replace(pilot, trajectories=whole, horizon=subject.limit or int(whole.lengths.max()))
 
 
 def thorough_regressor(batch: Batch, effort: float = 1.0) -> Regressor:

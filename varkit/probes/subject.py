@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from varkit.agents.record import Agent
+from varkit.config.env_kwargs import as_recorded
 from varkit.config.settings import ProbeConfig
 from varkit.core.errors import UsageError
 from varkit.core.threads import available_cores
@@ -35,6 +36,8 @@ class Subject:
     threads: int
     _simulator: Simulator | None = None
     _restores: bool = False
+    open_ended: bool = False
+    """Whether the environment ends each episode itself. `horizon` is then only a bound, and cuts nothing."""
 
     @classmethod
     def open(cls, agent: Agent, config: ProbeConfig) -> "Subject":
@@ -49,12 +52,18 @@ class Subject:
         gamma = next(g for g in (config.gamma, agent.gamma, DEFAULT_GAMMA) if g is not None)
         gae_lambda = next(x for x in (config.gae_lambda, agent.gae_lambda, DEFAULT_LAMBDA) if x is not None)
         _require_fit(agent, simulator)
-        return cls(agent, gamma, gae_lambda, simulator.horizon, threads, simulator)
+        open_ended = traits_of(simulator).open_ended
+        return cls(agent, gamma, gae_lambda, simulator.horizon, threads, simulator, open_ended=open_ended)
+
+    @property
+    def limit(self) -> int | None:
+        """The `horizon` with which to make another simulator of this task."""
+        return None if self.open_ended else self.horizon
 
     @property
     def simulator(self) -> Simulator:
         if self._simulator is None:
-            self._simulator = make_simulator(self.agent.spec, horizon=self.horizon)
+            self._simulator = make_simulator(self.agent.spec, horizon=self.limit)
             # A simulator's checks run at its first use. Their steps must not count towards a piece, or
             # the schedule would depend on where the pieces run.
             self._simulator.reset(np.zeros(1, int))
@@ -93,8 +102,10 @@ class Subject:
 
     def description(self) -> dict[str, Any]:
         """What a result's config records beside the probe's own settings."""
-        names = {"agent": self.agent.name, "env": self.simulator.name}
-        return names | {"gamma": self.gamma, "gae_lambda": self.gae_lambda, "horizon": self.horizon}
+        names = {"agent": self.agent.name, "env": self.simulator.name} | (
+            {"env_kwargs": as_recorded(arguments)} if (arguments := self.agent.spec.arguments) else {}
+        )
+        return names | {"gamma": self.gamma, "gae_lambda": self.gae_lambda, "horizon": self.limit}
 
     def attributes(self, *notes: str) -> dict[str, Any]:
         agent = self.agent

@@ -23,7 +23,9 @@ def run_name(config: TrainConfig, edition: Edition = TODAY) -> str:
     """
     values, usual = identity(config), {**FIRST[TrainConfig], **FIRST_PRESETS.get(config.preset, {})}
     usual |= {key: values[key] for key in ("env", "algo", "folds", "seed")}
-    changed = [f"{key}={label(x)}" for key, x in values.items() if key not in usual or x != usual[key]]
+    changed = [f"{key}={label(x)}" for key, x in (config.env_kwargs or {}).items()]
+    values.pop("env_kwargs", None)
+    changed += [f"{key}={label(x)}" for key, x in values.items() if key not in usual or x != usual[key]]
     parts = [re.split("[/:]", config.env)[-1], config.algo, f"K{config.folds}", *changed]
     parts = [re.sub(r"[^\w.=-]", "", part, flags=re.ASCII) for part in parts]
     if edition.original:

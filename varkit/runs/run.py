@@ -11,6 +11,7 @@ import xarray as xr
 
 from varkit.agents.checkpoint import Checkpoint, checkpoint_path, write_checkpoint
 from varkit.config.editions import is_whole, later_keys
+from varkit.config.env_kwargs import overridden, storable
 from varkit.config.settings import FACTORY, TrainConfig, train_config
 from varkit.config.validation import named_fields
 from varkit.core.errors import UsageError
@@ -46,11 +47,12 @@ def train(
     defaults that it began with. A run with its own estimator or environment function cannot be resumed,
     since nothing shows that they are unchanged.
     """
-    factory = options.pop("env") if EnvSpec.of(options.get("env")).is_custom else None
+    options, factory = _unpacked(options)
     folder = None if out is None else Path(out)
-    config = _settled(config, options | ({"env": FACTORY} if factory else {}), folder)
+    config = _settled(config, options, folder)
     settings, threads = recorded_settings(config, estimator), config.threads or available_cores()
-    env = EnvSpec.of(factory or config.env, config.horizon)
+    env = EnvSpec.of_run(config)
+    env = EnvSpec.of(factory, env.horizon).with_arguments(env.arguments) if factory else env
     probes = RunProbes([probe_named(name) for name in config.probes], env, progress)
     begun = folder is not None and require_same_run(folder, settings)
     if begun and (factory or estimator):
@@ -86,9 +88,23 @@ def train(
     return run_dataset(checkpoint, settings, probes.results)
 
 
+def _unpacked(options: dict[str, Any]) -> tuple[dict[str, Any], EnvSpec | None]:
+    """The options with a spec's parts under their own keys, and the spec if no config can describe it."""
+    if isinstance(options.get("env"), str | None):
+        return options, None
+    spec = EnvSpec.of(options["env"])
+    own = spec if spec.factory or spec.time_feature else None
+    try:
+        arguments = storable(spec.arguments)
+    except UsageError:
+        own, arguments = spec, None
+    parts = {key: x for key, x in {"env_kwargs": arguments, "horizon": spec.horizon}.items() if x}
+    return overridden(parts, options) | {"env": FACTORY if own else spec.id}, own
+
+
 def _settled(config: TrainConfig | None, options: dict[str, Any], folder: Path | None) -> TrainConfig:
     """The config of the keys that were given, under the defaults with which the folder's run began."""
-    given = (config.given if config else {}) | named_fields(TrainConfig, options)
+    given = overridden(config.given if config else {}, named_fields(TrainConfig, options))
     if is_whole(given):
         given = named_fields(TrainConfig, later_keys(TrainConfig)) | given
     config = train_config(given)

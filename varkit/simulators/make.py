@@ -1,6 +1,5 @@
 """From what the user names to the simulator that fits it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,15 +8,17 @@ import gymnasium
 from gymnasium.envs import registration
 
 from varkit.core.errors import UsageError
+from varkit.core.importing import fault_of
 from varkit.core.registry import PROBLEMS
+from varkit.simulators.arguments import doubts, explained, unshared
 from varkit.simulators.classic.choice import classic_or
 from varkit.simulators.general.global_noise import seeded_globals
 from varkit.simulators.general.simulator import GeneralSimulator, wrapper_limit
 from varkit.simulators.mujoco import rllab, stock
 from varkit.simulators.mujoco.batched import BatchedSimulator
 from varkit.simulators.mujoco.physics import quiet_loading
-from varkit.simulators.protocol import Simulator
-from varkit.simulators.spec import EnvSource, EnvSpec, newest_id, positive_count
+from varkit.simulators.protocol import Simulator, traits_of
+from varkit.simulators.spec import EnvSource, EnvSpec, Factory, newest_id, positive_count
 from varkit.simulators.timed import TimedSimulator
 
 BATCHED_TASKS = stock.TASKS | rllab.TASKS
@@ -34,7 +35,8 @@ def make_simulator(
     Args:
         env: A Gymnasium id, or a function that makes a new environment or a `Simulator`.
         horizon: The most steps in an episode. Default: the environment's time limit. It replaces the limit
-            of an id, and can only lower that of a function's environment.
+            of an id, and can only lower that of a function's environment. Without either, the environment
+            must end each episode itself.
         threads: How many threads step a batched MuJoCo task. It changes no number.
         time_feature: Whether to append 1 - t / horizon to the observations.
 
@@ -49,11 +51,13 @@ def make_simulator(
         5
     """
     spec, threads = EnvSpec.of(env, horizon, time_feature), positive_count("threads", threads)
-    if spec.is_custom:
-        simulator = _from_factory(spec, spec.horizon)
+    if spec.factory is not None:
+        simulator = _from_factory(spec.factory, spec, spec.factory)
     else:
-        simulator = _from_registry(spec.registered(), spec.horizon, threads)
-    horizon = _within(simulator.name, spec.horizon, simulator.horizon)
+        simulator = _from_registry(spec, threads)
+    if spec.time_feature and traits_of(simulator).open_ended and not spec.horizon:
+        raise UsageError(f"{simulator.name} has no time limit, which the time feature needs: give `horizon=`")
+    horizon = _within(simulator.name, spec.horizon, simulator.horizon) or simulator.horizon
     if spec.time_feature or horizon < simulator.horizon:
         return TimedSimulator(simulator, horizon, spec.time_feature)
     return simulator
@@ -64,12 +68,8 @@ def is_simulator(candidate: object) -> bool:
     return all(hasattr(candidate, name) for name in ("reset", "step", "snapshot", "restore", "capacity"))
 
 
-def _within(name: str, horizon: int | None, limit: int | None) -> int:
-    if limit is None:
-        if horizon is None:
-            raise UsageError(f"{name} has no time limit: give `horizon=`, the most steps in an episode")
-        return horizon
-    if horizon is not None and horizon > limit:
+def _within(name: str, horizon: int | None, limit: int | None) -> int | None:
+    if horizon and limit and horizon > limit:
         raise UsageError(
             f"horizon {horizon} is above the time limit of {limit} that {name} sets itself: "
             "lower `horizon=`, or raise the limit where the environment is made"
@@ -77,36 +77,66 @@ def _within(name: str, horizon: int | None, limit: int | None) -> int:
     return horizon or limit
 
 
-def _from_registry(entry: registration.EnvSpec, horizon: int | None, threads: int) -> Simulator:
-    limit = horizon or entry.max_episode_steps
-    task = BATCHED_TASKS.get(entry.id)
-    if task and entry.entry_point == task.entry_point and not entry.kwargs and not entry.additional_wrappers:
-        return BatchedSimulator(entry.id, task, _within(entry.id, None, limit), threads)
-    if entry.entry_point in PROBLEMS and not entry.additional_wrappers and not entry.max_episode_steps:
-        problem: Any = registration.load_env_creator(PROBLEMS[str(entry.entry_point)])(**entry.kwargs)
-        return problem.make_simulator()
+def _from_registry(spec: EnvSpec, threads: int) -> Simulator:
+    entry, arguments = spec.resolved()
+    limit, task = entry.max_episode_steps, BATCHED_TASKS.get(entry.id)
+    # The formulas of the batched and the classic tasks are those of the default arguments.
+    changed = arguments or entry.kwargs or entry.additional_wrappers
+    if task and limit and entry.entry_point == task.entry_point and not changed:
+        return BatchedSimulator(entry.id, task, limit, threads)
+    if entry.entry_point in PROBLEMS and not entry.additional_wrappers:
+        build: Any = registration.load_env_creator(PROBLEMS[str(entry.entry_point)])
+        with explained(entry.id, build, arguments):
+            simulator = build(**entry.kwargs | arguments).make_simulator()
+        if limit == spec.horizon:
+            return simulator
     # The simulator counts steps itself. TimeLimit stays only where a registered wrapper may look for it.
     wrapped_limit = limit if entry.additional_wrappers else None
     bare = replace(entry, max_episode_steps=wrapped_limit, order_enforce=False, disable_env_checker=True)
     try:
-        return classic_or(_from_factory(partial(gymnasium.make, bare), horizon, limit), entry)
+        general = _from_factory(
+            partial(gymnasium.make, bare), replace(spec, arguments=arguments), _creator(entry), limit
+        )
     except ImportError as error:
         hint = "" if newest_id(entry) == entry.id else f" The current version is {newest_id(entry)}."
         raise UsageError(f"{entry.id} cannot be made: {str(error).rstrip('.')}.{hint}") from error
+    return classic_or(general, entry) if limit and not changed else general
 
 
-def _from_factory(factory: Callable[[], Any], horizon: int | None, limit: int | None = None) -> Simulator:
-    """Always the general path: nothing proves that a function's next environment is the stock one."""
+def _creator(entry: registration.EnvSpec) -> Any:
+    if not isinstance(entry.entry_point, str):
+        return entry.entry_point
+    try:
+        return registration.load_env_creator(entry.entry_point)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise _lacking(error) from error
+    except Exception as error:
+        raise ImportError(f"cannot import {entry.entry_point!r}: {fault_of(error)}") from error
 
-    def make(seed: int = 0) -> Any:
+
+def _lacking(error: Exception) -> UsageError:
+    extra = "Box2D environments need varkit's box2d extra: pip install box2d pygame-ce"
+    return UsageError(extra if "box2d" in str(error).lower() else str(error))
+
+
+def _from_factory(factory: Factory, spec: EnvSpec, maker: Any, limit: int | None = None) -> Simulator:
+    """Always the general path: nothing proves that a function's next environment is the stock one.
+
+    `maker` is the function or the class that takes the spec's arguments in the end.
+    """
+    called = spec.bare_id or getattr(maker, "__name__", "the env function")
+
+    def build() -> Any:
         try:
-            with quiet_loading(), seeded_globals(seed):
-                return factory()
+            return factory(**unshared(dict(spec.arguments)))
         except gymnasium.error.DependencyNotInstalled as error:
-            extra = "Box2D environments need varkit's box2d extra: pip install box2d pygame-ce"
-            raise UsageError(extra if "box2d" in str(error).lower() else str(error)) from error
+            raise _lacking(error) from error
         except gymnasium.error.Error as error:
             raise UsageError(f"the environment cannot be made: {error}") from error
+
+    def make(seed: int = 0) -> Any:
+        with quiet_loading(), seeded_globals(seed), explained(called, maker, spec.arguments):
+            return build()
 
     first = make()
     if not isinstance(first, gymnasium.Env):
@@ -115,4 +145,6 @@ def _from_factory(factory: Callable[[], Any], horizon: int | None, limit: int | 
         raise UsageError(f"the env function must return a gymnasium.Env or a Simulator, not {first!r}")
     entry = first.unwrapped.spec
     name = entry.id if entry else type(first.unwrapped).__name__
-    return GeneralSimulator(name, make, first, _within(name, horizon, wrapper_limit(first, limit)))
+    simulator = GeneralSimulator(name, make, first, _within(name, spec.horizon, wrapper_limit(first, limit)))
+    simulator.notes += doubts(name, maker, spec.arguments)
+    return simulator

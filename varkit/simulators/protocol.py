@@ -1,6 +1,7 @@
 """The interface between varkit and an environment."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -108,10 +109,20 @@ class Traits(NamedTuple):
     probe's work, and so decides which random numbers they draw: it must be a constant, never a timing."""
     hidden_state: bool = False
     """Whether the state holds more than the observation shows."""
+    open_ended: bool = False
+    """Whether there is no time limit. Nothing is cut then: an episode that outlasts `horizon` is an error."""
 
 
 def traits_of(simulator: Simulator) -> Traits:
     return Traits._make(getattr(simulator, name, default) for name, default in Traits._field_defaults.items())
+
+
+def baseline_horizon(simulator: Simulator, episode_length: float) -> int:
+    """What baselines take for the horizon in training: without a time limit, an earlier batch's mean length.
+
+    A batch's own lengths would leak between its folds.
+    """
+    return ceil(episode_length) if traits_of(simulator).open_ended else simulator.horizon
 
 
 def restart(simulator: Simulator, slots: np.ndarray, seeds: np.ndarray) -> np.ndarray:

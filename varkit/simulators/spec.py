@@ -1,8 +1,6 @@
 """An environment as one value: what makes it, where its episodes are cut, and what is added to them."""
 
 import difflib
-import importlib
-import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -12,12 +10,17 @@ import gymnasium
 from gymnasium.envs import registration
 from gymnasium.utils.env_checker import data_equivalence
 
+from varkit.config.settings import TrainConfig
 from varkit.core.errors import UsageError
+from varkit.core.importing import import_named
+from varkit.simulators.arguments import explained, listing, unshared
 from varkit.simulators.protocol import Simulator
 
-Factory: TypeAlias = Callable[[], gymnasium.Env | Simulator]
+Factory: TypeAlias = Callable[..., gymnasium.Env | Simulator]
 EnvSource: TypeAlias = str | Factory
 """A Gymnasium id, or a function that makes a new environment or a `Simulator`. An `EnvSpec` is one too."""
+NEUTRAL = ("render_mode", "disable_env_checker")
+"""Arguments of `gymnasium.make` that leave the task as it is. They are not passed on."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ class EnvSpec:
     """
 
     id: str | None = None
-    """A Gymnasium id, in any letter case. As in Gymnasium, `module:id` imports the module first."""
+    """A Gymnasium id, in any letter case. `module:id` first imports the module, from the working folder."""
     arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """For `gymnasium.make`, with the id."""
+    """For `gymnasium.make` with the id, or for the factory."""
     horizon: int | None = None
     """The most steps in an episode. It replaces the time limit of an id, and can only lower a factory's."""
     time_feature: bool = False
@@ -63,30 +66,41 @@ class EnvSpec:
         horizon = spec.horizon if horizon is None else positive_count("horizon", horizon)
         return replace(spec, horizon=horizon, time_feature=bool(time_feature or spec.time_feature))
 
+    @classmethod
+    def of_run(cls, config: TrainConfig) -> "EnvSpec":
+        """From a config that the user gave. One from a stored file must not come here: it may import."""
+        return cls(config.env, config.env_kwargs or {}, config.horizon)
+
+    def with_arguments(self, arguments: Mapping[str, Any] | None) -> "EnvSpec":
+        """These beside its own, or in the place of those with the same key."""
+        if arguments is None:
+            return self
+        if not isinstance(arguments, Mapping) or not all(isinstance(key, str) for key in arguments):
+            raise UsageError(f"`env_kwargs=` must map the names of arguments to values, not {arguments!r}")
+        return replace(self, arguments={**self.arguments, **arguments})
+
     @property
     def is_custom(self) -> bool:
-        """Whether it takes more than an id to make."""
-        return self.factory is not None or bool(self.arguments)
+        """Whether a function makes it. That is then the whole environment, wrappers included."""
+        return self.factory is not None
+
+    @property
+    def bare_id(self) -> str | None:
+        """The id without its module."""
+        return self.id and self.id.rpartition(":")[2]
 
     @property
     def source(self) -> EnvSource | None:
         """The environment as a user would give it, without the time feature."""
-        if self.factory is not None:
-            return self.factory
-        return replace(self, time_feature=False) if self.arguments else self.id
+        named = self.factory or self.id
+        return replace(self, time_feature=False) if named and self.arguments else named
 
     def registered(self) -> registration.EnvSpec:
         """Gymnasium's entry for the id."""
         if self.id is None:
             raise UsageError("`env=` must be a Gymnasium id or a function that makes an environment")
         module, _, name = self.id.rpartition(":")
-        if module:
-            try:
-                importlib.import_module(module)
-            except (ImportError, TypeError) as error:
-                raise UsageError(
-                    f"cannot import the module in the environment id {self.id!r}: {error}"
-                ) from error
+        imported = import_named(module, self.id) if module else None
         known = {key.lower(): entry for key, entry in gymnasium.registry.items()}
         if entry := gymnasium.registry.get(name) or known.get(name.lower()):
             return entry
@@ -95,13 +109,29 @@ class EnvSpec:
         stem = name.lower().rpartition("/")[2].rsplit("-v", 1)[0]
         close = difflib.get_close_matches(stem, stems, n=1)
         hint = f"did you mean {newest_id(stems[close[0]])}?" if close else "see gymnasium.pprint_registry()"
+        if imported:
+            hint = hint if close else "it must call gymnasium.register with that id"
+            where = getattr(imported, "__file__", None) or module
+            raise UsageError(f"{where} was imported, but gave Gymnasium no environment {name!r}; {hint}")
+        hint += "" if close else ", or write module:id if a module of yours registers it"
         raise UsageError(f"unknown environment {self.id!r}; {hint}")
+
+    def resolved(self) -> tuple[registration.EnvSpec, dict[str, Any]]:
+        """Gymnasium's entry with the time limit that applies, and the arguments for its entry point."""
+        entry, arguments = self.registered(), {k: x for k, x in self.arguments.items() if k not in NEUTRAL}
+        if (limit := arguments.pop("max_episode_steps", None)) is None:
+            limit = entry.max_episode_steps
+        else:
+            limit = None if limit == -1 else positive_count("max_episode_steps", limit)
+        return replace(entry, max_episode_steps=self.horizon or limit), arguments
 
     def __call__(self) -> Any:
         """A new environment, or a factory's `Simulator`. The time feature is left to `make_simulator`."""
         if self.factory is not None:
-            return self.factory()
-        return gymnasium.make(self.registered(), max_episode_steps=self.horizon, **self.arguments)
+            return self.factory(**unshared(dict(self.arguments)))
+        entry, arguments = self.resolved()
+        with explained(entry.id, entry.entry_point, arguments):
+            return gymnasium.make(entry, **unshared(arguments))
 
     def __eq__(self, other: object) -> bool:
         """An argument may be an array."""
@@ -114,7 +144,7 @@ class EnvSpec:
         """
         function = getattr(self.factory, "__qualname__", "a function")
         parts = [self.id or ("not named" if self.factory is None else f"made by {function}")]
-        parts += [f"{key}={reprlib.repr(value)}" for key, value in self.arguments.items()]
+        parts += [listing(self.arguments)] * bool(self.arguments)
         parts += [f"horizon {self.horizon}"] * bool(self.horizon)
         return ", ".join(parts + ["with the time feature"] * self.time_feature)
 

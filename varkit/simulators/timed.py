@@ -15,7 +15,7 @@ class TimedSimulator:
         self.inner, self.horizon, self._feature = inner, horizon, feature
         self.name, self.action_space, self.capacity = inner.name, inner.action_space, inner.capacity
         self.observation_size = inner.observation_size + feature
-        _, self.nominal_speed, self.hidden_state = traits_of(inner)
+        self.nominal_speed, self.hidden_state = traits_of(inner).nominal_speed, traits_of(inner).hidden_state
         self.observation_space = None if feature else getattr(inner, "observation_space", None)
         self._elapsed = np.zeros(0, np.int64)
 

@@ -13,19 +13,19 @@ from varkit.simulators import EnvSpec, make_simulator
 from varkit.studies.plan import Study
 
 
-def require_environments(configs: Iterable[TrainConfig]) -> set[str | None]:
+def require_environments(configs: Iterable[TrainConfig]) -> set[EnvSpec]:
     """Make each once, and return those whose actions are discrete."""
     discrete = set()
-    for env in dict.fromkeys(EnvSpec.of(config.env, config.horizon) for config in configs):
+    for env in dict.fromkeys(map(EnvSpec.of_run, configs)):
         with closing(make_simulator(env)) as simulator:
             if isinstance(family_of(simulator.action_space), Categorical):
-                discrete.add(env.id)
+                discrete.add(env)
     return discrete
 
 
-def require_keys_used(study: Study, discrete: Collection[str | None]) -> None:
+def require_keys_used(study: Study, discrete: Collection[EnvSpec]) -> None:
     """A grid crosses its keys, so a key is refused only if no cell that sets it has a use for it."""
-    cells = [(x, unused_in_training(x, x.env in discrete)) for x in study.asked]
+    cells = [(x, unused_in_training(x, EnvSpec.of_run(x) in discrete)) for x in study.asked]
     used = {key for config, unused in cells for key in config.given if key not in unused}
     for config, unused in cells:
         if (unused.keys() & config.given.keys()) - used:
@@ -33,5 +33,6 @@ def require_keys_used(study: Study, discrete: Collection[str | None]) -> None:
     for name in {name for config in study.asked for name in config.probes}:
         probe_named(name)
     for probe in study.probes:
+        probe.config.require_used()
         for name in getattr(probe.config, "estimators", ()):
             named_estimator(name)

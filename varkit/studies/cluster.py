@@ -20,6 +20,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from varkit.core.errors import RunError, UsageError
+from varkit.core.importing import WorkingFolder
 from varkit.core.threads import available_cores
 
 LOOPBACK = "127.0.0.1"
@@ -124,6 +125,7 @@ class _Task:
     function: Callable[[Any], Any]
     ids: tuple[str, ...]
     specs: dict[str, bytes] = field(default_factory=dict)
+    folder: WorkingFolder = field(default_factory=WorkingFolder.here)
 
     def with_spec(self, env_id: str) -> "_Task":
         try:
@@ -133,9 +135,10 @@ class _Task:
 
     def __call__(self, sealed: _Sealed) -> Any:
         try:
-            specs = {env_id: cloudpickle.loads(spec) for env_id, spec in self.specs.items()}
-            with _REGISTRY.showing(self.ids, specs):
-                return self.function(sealed.item)
+            with self.folder.searched():
+                specs = {env_id: cloudpickle.loads(spec) for env_id, spec in self.specs.items()}
+                with _REGISTRY.showing(self.ids, specs):
+                    return self.function(sealed.item)
         except _Wanted as wanted:
             return _Wanted(wanted.id)
         except SystemExit as error:

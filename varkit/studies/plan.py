@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from varkit.config.editions import TODAY, Edition
+from varkit.config.env_kwargs import KEY, overridden
 from varkit.config.settings import TrainConfig, train_config
-from varkit.config.validation import checked, label, named_fields, nearest, read_toml
+from varkit.config.validation import checked, field_name, label, named_fields, nearest, read_toml
 from varkit.core.errors import UsageError
 from varkit.probes.catalog import probe_configs
 from varkit.runs.names import digest, run_name
@@ -19,6 +20,8 @@ from varkit.runs.unused import without_unused
 MAX_CELLS = 50_000
 MAIN = "grid"
 """The label along the `cell` dimension of the runs that set only the grid's keys."""
+ARGUMENT = f"{KEY}."
+"""Each of the environment's arguments is a key of its own in a study, with this before it."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,8 @@ def read_study(source: str | Path | Mapping[str, Any] | Study, edition: Edition 
     for key in list(values):
         if key.lower() in known and key.lower() not in sections:
             sections[key.lower()] = values.pop(key)
-        elif isinstance(values[key], Mapping) or _is_tables(values[key]):
-            raise UsageError(f"unknown or repeated section {key!r}; {nearest(key, known)}")
+        elif not _is_arguments(key) and (isinstance(values[key], Mapping) or _is_tables(values[key])):
+            raise UsageError(f"unknown or repeated section {key!r}; {nearest(key, (*known, KEY))}")
     base, grid = _checked(values), _grid(sections.get("grid"))
     if not _is_tables(extras := sections.get("cells", [])) and extras != []:
         raise UsageError("cells must be a list of tables, each headed [[cells]]")
@@ -80,7 +83,7 @@ def read_study(source: str | Path | Mapping[str, Any] | Study, edition: Edition 
         raise UsageError("the study has no grid: add a [grid] table of lists, such as folds = [1, 2, 4]")
     probes = tuple(_probe(kind, sections[kind], edition) for kind in probe_configs() if kind in sections)
     cells, asked = _cells(base, grid, extras, edition)
-    shared = {key: value for key, value in base.items() if key not in grid}
+    shared = _gathered({key: value for key, value in base.items() if key not in grid})
     study = Study(cells, probes, shared | {"grid": grid}, written, edition, asked)
     _require_size(prod(map(len, study.dims.values())))
     for probe, config in product(probes, study.runs.values()):
@@ -92,8 +95,41 @@ def _is_tables(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(isinstance(x, Mapping) for x in value)
 
 
+def _is_arguments(key: str) -> bool:
+    return key.partition(".")[0].lower().replace("-", "_") == KEY
+
+
+def _named(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` under their fields' names, and each of the environment's arguments under its own."""
+    named: dict[str, Any] = {}
+    for key, value in values.items():
+        argument = key.partition(".")[2]
+        if _is_arguments(key) and (argument or isinstance(value, Mapping)):
+            entries = {f"{ARGUMENT}{k}": x for k, x in ({argument: value} if argument else value).items()}
+        else:
+            entries = {field_name(TrainConfig, key): value}
+        if twice := sorted(entries.keys() & named.keys()):
+            raise UsageError(f"the key {twice[0]!r} is given twice")
+        named |= entries
+    return named
+
+
+def _gathered(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As a config takes them, with the environment's arguments in one table."""
+    arguments = {key.removeprefix(ARGUMENT): x for key, x in values.items() if key.startswith(ARGUMENT)}
+    others = {key: x for key, x in values.items() if not key.startswith(ARGUMENT) and (x or key != KEY)}
+    return overridden(others, {KEY: arguments} if arguments else {})
+
+
+def _value(key: str, value: Any) -> Any:
+    if not key.startswith(ARGUMENT):
+        return checked(TrainConfig, key, value)
+    argument = key.removeprefix(ARGUMENT)
+    return checked(TrainConfig, KEY, {argument: value})[argument]
+
+
 def _checked(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: checked(TrainConfig, key, value) for key, value in named_fields(TrainConfig, values).items()}
+    return {key: _value(key, value) for key, value in _named(values).items()}
 
 
 def _grid(table: Any) -> dict[str, list[Any]]:
@@ -102,11 +138,11 @@ def _grid(table: Any) -> dict[str, list[Any]]:
     if not isinstance(table, Mapping) or not table:
         raise UsageError("the grid is empty: give it lists, such as folds = [1, 2, 4]")
     grid = {}
-    for key, values in named_fields(TrainConfig, table).items():
+    for key, values in _named(table).items():
         if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
             raise UsageError(f"the grid's {key} must be a list of one or more values, not {values!r}")
         _require_size(len(values))
-        grid[key] = list(dict.fromkeys(checked(TrainConfig, key, value) for value in values))
+        grid[key] = list({repr(x): x for x in (_value(key, value) for value in values)}.values())
     return grid
 
 
@@ -123,7 +159,7 @@ def _cells(
     for extra in extras:
         names = [str(value) for key, value in extra.items() if key.lower() == "name"]
         values = _checked({key: value for key, value in extra.items() if key.lower() != "name"})
-        others = ", ".join(f"{key}={label(value)}" for key, value in values.items() if key not in grid)
+        others = ", ".join(f"{key}={_label(key, x)}" for key, x in values.items() if key not in grid)
         blocks.append((names[0] if names else others or MAIN, grid | {k: [v] for k, v in values.items()}))
     _require_size(sum(prod(map(len, lists.values())) for _, lists in blocks))
     named = any(name != MAIN for name, _ in blocks)
@@ -131,16 +167,23 @@ def _cells(
     asked = []
     for name, lists in blocks:
         for values in (dict(zip(lists, choice, strict=True)) for choice in product(*lists.values())):
-            place = (*(_coordinate(values[key]) for key in grid), *[name] * named)
-            asked.append(edition.config(TrainConfig, base | values))
+            place = (*(_coordinate(key, values[key]) for key in grid), *[name] * named)
+            asked.append(edition.config(TrainConfig, overridden(_gathered(base), _gathered(values))))
             if cells.setdefault(place, config := _canonical(asked[-1], edition)) != config:
                 raise UsageError(f"two different cells are named {name!r}")
     placed = [(dict(zip([*grid, "cell"], place, strict=False)), config) for place, config in cells.items()]
     return placed, tuple(asked)
 
 
-def _coordinate(value: Any) -> Any:
-    return value if isinstance(value, int | float) else label(value)
+def _label(key: str, value: Any) -> str:
+    """An argument may hold anything, so it is written out in full."""
+    if key == KEY:
+        return ", ".join(f"{name}={x}" for name, x in (value or {}).items()) or "none"
+    return str(value) if key.startswith(ARGUMENT) else label(value)
+
+
+def _coordinate(key: str, value: Any) -> Any:
+    return value if isinstance(value, int | float) else _label(key, value)
 
 
 def _canonical(config: TrainConfig, edition: Edition) -> TrainConfig:

@@ -149,7 +149,8 @@ def _run(own_probes: tuple[Probe[Any], ...], job: Job) -> None:
     train(job.config, out=job.folder)
     with claim(job.folder, as_json(job.config)):
         for probe, iteration, path in job.missing():
-            checkpoint = read_checkpoint(checkpoint_path(job.folder, iteration))
+            # The study names the environment. A stored file's own config could name a module to import.
+            checkpoint = replace(read_checkpoint(checkpoint_path(job.folder, iteration)), config=job.config)
             # Each run and iteration has its own seed, so that their errors are independent.
             seed = draw_seeds(stream(probe.config.seed, probe.kind, job.folder.name, iteration), 1)[0]
             name = f"{job.folder.name}, iteration {iteration}"
@@ -163,7 +164,7 @@ def _run(own_probes: tuple[Probe[Any], ...], job: Job) -> None:
 def probe_checkpoint(
     kind: str, config: Any, checkpoint: Checkpoint, name: str, site: Site | None = None
 ) -> xr.Dataset:
-    probe, agent = probe_named(kind), probed_agent(checkpoint, name, EnvSpec(checkpoint.config.env))
+    probe, agent = probe_named(kind), probed_agent(checkpoint, name, EnvSpec.of_run(checkpoint.config))
     try:
         for estimator in getattr(config, "estimators", ()):
             named_estimator(estimator)

@@ -15,6 +15,7 @@ from varkit.estimators import Batch, Estimator
 from varkit.networks import Network
 from varkit.policies import Gaussian, MLPPolicy, family_of
 from varkit.simulators import Simulator
+from varkit.simulators.protocol import baseline_horizon
 from varkit.updates.normalizing import moments, normalizer_from, renormalized
 from varkit.updates.protocol import RuleState, UpdateRule
 from varkit.updates.trust_region import OUTCOMES
@@ -107,7 +108,7 @@ def _iterate(
     started = perf_counter()
     data = collect(simulator, last.policy, episodes, stream(config.seed, "batch", iteration))
     sampled = perf_counter()
-    batch = Batch(data, last.policy, config.gamma, simulator.horizon, threads)
+    batch = Batch(data, last.policy, config.gamma, baseline_horizon(simulator, last.episode_length), threads)
     weights, estimator = last.estimator.weigh(batch, stream(config.seed, "fit", iteration))
     fitted = perf_counter()
     update = rule.update(

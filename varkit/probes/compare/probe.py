@@ -89,7 +89,7 @@ def _design(runner: Runner, config: CompareConfig, rows: dict[str, Estimator]) -
     own_of = partial(own_batches, agent, config, subject.gae_lambda)
     _require_within_limits(config, length, own_of(pilot.trajectories.lengths))
     fitting = runner.fitting(config.replicates * config.episodes * length)
-    fitting = replace(fitting, horizon=time_limit(fitting.trajectories, subject.horizon))
+    fitting = replace(fitting, horizon=time_limit(fitting.trajectories, fitting.horizon))
     baseline = NeuralBaseline(thorough_regressor(fitting), horizon_aware=True)
     reference = baseline.fit(fitting.steps, rng).predict
     own = own_of(fitting.trajectories.lengths)

@@ -59,7 +59,7 @@ def require_same_design(stored: xr.Dataset, design: Sharding, batch: Batch) -> N
 
 def require_extensible(stored: xr.Dataset, settings: dict[str, Any], fingerprint: str) -> None:
     before = store.settings_of(stored)
-    for key, value in settings.items():
+    for key, value in ({"env_kwargs": None} | settings).items():
         if key not in MAY_DIFFER and before.get(key) != value:
             raise UsageError(
                 f"cannot extend a result whose {key} is {before.get(key)!r} with {key} = {value!r}"

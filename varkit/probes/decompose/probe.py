@@ -63,7 +63,7 @@ def measure(
         _time_edges(batch, config.time_bins),
         costs.streams(config.budget - spent),
         config.seed,
-        _critic_shares(batch, models),
+        _critic_shares(replace(batch, horizon=subject.horizon), models),
         Exploration.of(batch),
     )
     if extend is not None:

@@ -20,6 +20,7 @@ from varkit.estimators.unused import Unused, require_used, unused_by_estimator
 from varkit.policies import MLPPolicy
 from varkit.probes.trial.knobs import KNOBS, Knob
 from varkit.simulators import Simulator
+from varkit.simulators.protocol import baseline_horizon
 from varkit.updates import Iterate, batch_episodes, build_rule, iterates
 from varkit.updates.catalog import RULE_KEYS, learning_rate_of, unused_by_rule
 from varkit.updates.forks import Log, Trained
@@ -149,7 +150,8 @@ class RunForker:
             )
         policy, rng = self.start.policy, stream(config.seed, "first fit")
         data = collect(simulator, policy, batch_episodes(config, self.start.episode_length), rng)
-        return new.weigh(Batch(data, policy, config.gamma, simulator.horizon), rng)[1]
+        horizon = baseline_horizon(simulator, self.start.episode_length)
+        return new.weigh(Batch(data, policy, config.gamma, horizon), rng)[1]
 
     def code(self, change: Change, steps: int) -> str:
         config = self._config(change)

@@ -15,6 +15,7 @@ from gymnasium import spaces, wrappers
 from varkit.simulators.general.contents import contents, is_constant, is_flat, split_attributes
 from varkit.simulators.general.generators import generators_in, get_state, is_generator, reseed, set_state
 from varkit.simulators.general.global_noise import GlobalNoise, Habits
+from varkit.simulators.general.outcomes import plain_outcome
 from varkit.simulators.mujoco.physics import SavedData, load_data, save_data
 
 
@@ -130,9 +131,9 @@ class Instance:
         self._streams.begin(seed, {})
         return self._streams.call(self.env.reset, seed=seed)[0]
 
-    def step(self, action: Any) -> tuple[Any, ...]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         """`env.step`, with this copy's own streams in the global generators."""
-        return self._streams.call(self.env.step, action)
+        return plain_outcome(self._streams.call(self.env.step, action))
 
     def reseed(self, seed: int) -> None:
         """Draw all later noise from `seed`. The salt keeps it apart from an episode with that seed."""

@@ -64,10 +64,10 @@ class RestoreTrial:
         """The outcome of each step, and whether the episode ended."""
         outcomes = []
         for action in actions.copy():
-            observation, reward, terminated, truncated, _ = instance.step(action)
+            observation, reward, terminated, truncated = instance.step(action)
             self.steps += 1
             flat = spaces.flatten(instance.env.observation_space, observation)
-            outcomes.append((np.asarray(flat).tobytes(), float(reward), bool(terminated), bool(truncated)))
+            outcomes.append((np.asarray(flat).tobytes(), reward, terminated, truncated))
             if terminated or truncated:
                 return outcomes, True
         return outcomes, False

@@ -55,7 +55,7 @@ class Player:
                 if before_step:
                     before_step(t)
                 self.steps += 1
-                observation, *outcome, _ = instance.step(action)
+                observation, *outcome = instance.step(action)
                 rows[t] = self._row(observation, *outcome)
                 if rows[t, -2:].any():
                     break

@@ -18,6 +18,7 @@ from varkit.simulators.general.copies import Audit
 from varkit.simulators.general.global_noise import Habits
 from varkit.simulators.general.hidden import find_hidden, find_pinned
 from varkit.simulators.general.instance import Instance, Method, State
+from varkit.simulators.general.outcomes import plain_outcome
 from varkit.simulators.general.restoring import RestoreTrial
 from varkit.simulators.general.samples import Player
 from varkit.simulators.mujoco.physics import describe_fault, in_range
@@ -25,6 +26,8 @@ from varkit.simulators.protocol import NotRestorable, Transition
 from varkit.simulators.spaces import ActionSpace, check_spaces, flat_dtype, flat_observations, native_actions
 
 T = TypeVar("T")
+PATIENCE = 10_000
+"""The steps within which an environment that has no time limit must end each episode."""
 
 
 def wrapper_limit(env: gymnasium.Env, registered: int | None = None) -> int | None:
@@ -76,10 +79,13 @@ class GeneralSimulator:
 
     nominal_speed = None
 
-    def __init__(self, name: str, make: Callable[[int], Any], first: gymnasium.Env, horizon: int) -> None:
+    def __init__(
+        self, name: str, make: Callable[[int], Any], first: gymnasium.Env, horizon: int | None
+    ) -> None:
         """`make` takes the seed of the global generators during the constructor. Every slot gets 0."""
         check_spaces(name, first.observation_space, first.action_space)
-        self.name, self.horizon, self.steps = name, horizon, 0
+        self.name, self.steps = name, 0
+        self.horizon, self.open_ended = horizon or PATIENCE, horizon is None
         self._make, self._space = make, first.observation_space
         self.action_space: ActionSpace = deepcopy(first.action_space)  # type: ignore[assignment]
         self.observation_size, self._dtype = spaces.flatdim(self._space), flat_dtype(self._space)
@@ -227,14 +233,16 @@ class GeneralSimulator:
             slot = next(slot for slot in numbers if self._is_broken([slot]))
             place = f"{self.name}, step {elapsed[slot]} of the episode in slot {slot}"
             raise RunError(f"{place}: {describe_fault(np.sum(instances[slot].warnings, axis=0))}")
-        raw, rewards, terminations, truncations, _ = zip(*outcomes, strict=True)
+        raw, rewards, terminations, truncations = zip(*outcomes, strict=True)
         self._observations[slots] = observations = self._flatten(raw)
-        return Transition(
-            observations,
-            np.array(rewards, float).reshape(len(numbers)),
-            np.array(terminations, bool).reshape(len(numbers)),
-            np.array(truncations, bool).reshape(len(numbers)) | (elapsed[slots] >= self.horizon),
-        )
+        terminated, truncated = np.array(terminations), np.array(truncations)
+        cut = elapsed[slots] >= self.horizon
+        if self.open_ended and (cut & ~terminated & ~truncated).any():
+            raise UsageError(
+                f"{self.name} has no time limit, and an episode has not ended after {self.horizon:,} steps: "
+                "give `horizon=`, the most steps in an episode"
+            )
+        return Transition(observations, np.array(rewards, float), terminated, truncated | cut)
 
     def _advance(self, slots: list[int], actions: list[Any]) -> list[Any]:
         instances, moves = self._instances, zip(slots, actions, strict=True)
@@ -243,7 +251,7 @@ class GeneralSimulator:
             if known:
                 outcomes = [instances[slot].step(action) for slot, action in moves]
             else:
-                outcomes = [instances[slot].env.step(action) for slot, action in moves]
+                outcomes = [plain_outcome(instances[slot].env.step(action)) for slot, action in moves]
         if len(self._habits.used) > known and self._reproducible:
             self._habits.settled(partial(self._redo, slots, outcomes))
         return outcomes
