@@ -119,7 +119,7 @@ def test_the_action_baselines_correction_is_the_slope_of_its_mean():
 
 
 def test_what_does_not_fit_is_refused():
-    with pytest.raises(varkit.UsageError, match="needs Gaussian or enumerable actions, not Laplace"):
+    with pytest.raises(varkit.UsageError, match="or enumerable actions, not Laplace"):
         varkit.compare(LAPLACE, ActionIsReward, estimators=["action"], **QUICK)
     with pytest.raises(varkit.UsageError, match="has actions"):
         varkit.compare(COIN, ActionIsReward, **QUICK)

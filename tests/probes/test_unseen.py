@@ -12,6 +12,7 @@ from benchmarks.exact import Case
 from tests.common import UNIT_GAUSSIAN, episodes, sample, z_scores
 from varkit.episodes.truncation import shares_before_cut, time_limit
 from varkit.estimators import Batch
+from varkit.policies import Categorical
 from varkit.probes import unseen
 from varkit.probes.decompose import branching, shard
 from varkit.probes.decompose.probe import PROBE as DECOMPOSE
@@ -69,7 +70,9 @@ def test_a_sure_bandit_with_learned_baselines():
 
 def test_a_masked_action_is_never_drawn():
     logits = np.array([[0, -20, -1e8, -np.inf]])
-    assert shard.exploring.raised(logits, 0.3)[0] == pytest.approx([0, np.log(0.1), -1e8, -np.inf])
+    assert shard.exploring.raised(Categorical(4), logits, 0.3)[0] == pytest.approx(
+        [0, np.log(0.1), -1e8, -np.inf]
+    )
 
 
 def test_an_ordinary_policy_is_sampled_as_it_is():

@@ -25,7 +25,17 @@ from varkit.core.errors import UsageError
 from varkit.estimators import PolicyGradient, build_estimator
 from varkit.estimators.catalog import VALUE_FUNCTIONS
 from varkit.networks import Network, Normalizer
-from varkit.policies import Categorical, Gaussian, MLPPolicy
+from varkit.policies import (
+    Beta,
+    Categorical,
+    CorrelatedGaussian,
+    Family,
+    Gaussian,
+    MLPPolicy,
+    MultiBernoulli,
+    MultiCategorical,
+    TanhGaussian,
+)
 from varkit.results.store import FORMAT_VERSION, require_format, write_atomically
 from varkit.updates import Iterate
 
@@ -35,7 +45,12 @@ STORED: dict[type, dict[str, str]] = {
     },
     Network: {"sizes": "sizes"},
     Gaussian: {"size": "size"},
+    TanhGaussian: {"size": "size", "low": "low", "high": "high"},
+    Beta: {"size": "size", "low": "low", "high": "high"},
+    CorrelatedGaussian: {"size": "size"},
     Categorical: {"size": "size"},
+    MultiCategorical: {"sizes": "sizes"},
+    MultiBernoulli: {"size": "size"},
     Normalizer: {"mean": "mean", "std": "std", "clip": "clip"},
     PolicyGradient: {
         "baseline": "baseline", "folds": "folds", "same_batch": "same_batch",
@@ -61,6 +76,11 @@ STORED: dict[type, dict[str, str]] = {
     },
 }  # fmt: skip
 """Each name in a checkpoint, which never changes, and the attribute that holds its value today."""
+FAMILIES: dict[str, type] = {
+    "gaussian": Gaussian, "tanh": TanhGaussian, "beta": Beta, "correlated": CorrelatedGaussian,
+    "categorical": Categorical, "multi-categorical": MultiCategorical, "multi-bernoulli": MultiBernoulli,
+}  # fmt: skip
+"""The name in a checkpoint's header of each family."""
 ADDED: dict[str, Any] = {"timed": True}
 """Each name that the earliest checkpoints lack, with the value that they all had."""
 LEARNED = ("means", "coefficients", "state", "input_mean", "input_spread")
@@ -123,9 +143,16 @@ def _leaves(node: Any, path: str) -> Iterator[tuple[str, np.ndarray]]:
     """The arrays and numbers in nested dataclasses and tuples."""
     if isinstance(node, np.ndarray | np.generic | int | float):
         yield path, np.asarray(node)
+    elif type(node) in FAMILIES.values():
+        yield from ((f"{path}.{name}", np.asarray(x)) for name, x in _children(node).items())
     elif node is not None:
         for name, child in _children(node).items():
             yield from _leaves(child, f"{path}.{name}")
+
+
+def _family(kind: type, path: str, arrays: Mapping[str, np.ndarray]) -> Family:
+    values = {attribute: arrays[f"{path}.{name}"] for name, attribute in STORED[kind].items()}
+    return kind(**{name: tuple(x.tolist()) if x.ndim else x.item() for name, x in values.items()})
 
 
 def _filled(template: Any, path: str, arrays: Mapping[str, np.ndarray], trained: bool) -> Any:
@@ -137,6 +164,8 @@ def _filled(template: Any, path: str, arrays: Mapping[str, np.ndarray], trained:
         return template
     if template is None or isinstance(template, np.ndarray | int | float):
         return arrays[path] if arrays[path].ndim else arrays[path].item()
+    if type(template) in FAMILIES.values():
+        return _family(type(template), path, arrays)
     children = {
         name: _filled(x, f"{path}.{name}", arrays, trained) for name, x in _children(template).items()
     }
@@ -153,7 +182,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "iteration": checkpoint.iteration,
         "steps": checkpoint.steps,
         "episode_length": checkpoint.episode_length,
-        "gaussian": isinstance(policy.family, Gaussian),
+        "family": next(name for name, kind in FAMILIES.items() if type(policy.family) is kind),
         "sizes": policy.network.sizes,
         "activations": policy.network.activations,
     }
@@ -190,7 +219,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def _checkpoint(header: dict[str, Any], arrays: dict[str, np.ndarray], path: Path) -> Checkpoint:
     config, trained = stored_config(header["config"], path), header["iteration"] > 0
     network = Network(tuple(header["sizes"]), tuple(header["activations"]))
-    family = Gaussian(network.sizes[-1]) if header["gaussian"] else Categorical(network.sizes[-1])
+    # The earliest checkpoints knew only two families.
+    kind = FAMILIES[header.get("family") or ("gaussian" if header["gaussian"] else "categorical")]
+    family = _family(kind, "policy.family", arrays)
     normalizer = Normalizer(np.empty(0), np.empty(0)) if config.normalize_observations else None
     blank = MLPPolicy(network, family, arrays["policy.parameters"], normalizer)
     built_in = any(name.startswith("estimator.") for name in arrays)

@@ -305,6 +305,7 @@ def train(
     baseline_rate: float = 0.003,
     policy_sizes: Sequence[int] = (64, 64),
     linear_last_layer: bool = False,
+    family: Literal['gaussian', 'state-dependent', 'correlated', 'tanh', 'beta'] = 'gaussian',
     initial_std: float = 1.0,
     normalize_observations: bool = True,
     cg_steps: int = 10,
@@ -367,6 +368,8 @@ def train(
         baseline_rate: Adam's learning rate.
         policy_sizes: Hidden layers of the policy.
         linear_last_layer: No tanh after the last hidden layer of the policy and of the baseline.
+        family: The distribution of continuous actions. tanh and beta stay within the bounds; the rest
+            are clipped.
         initial_std: A Gaussian policy's first standard deviation.
         normalize_observations: Standardise the policy's inputs by the statistics of earlier batches.
         cg_steps: Conjugate-gradient steps.

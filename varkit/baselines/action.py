@@ -1,6 +1,7 @@
 """A learned action-dependent baseline and its correction terms."""
 
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
@@ -8,17 +9,30 @@ from varkit.baselines.protocol import Control, Steps
 from varkit.baselines.regression import Regressor
 from varkit.core.errors import UsageError
 from varkit.core.reprs import short_repr
-from varkit.policies import Categorical, Family, Gaussian, Policy, is_enumerable
+from varkit.policies import (
+    Beta,
+    CorrelatedGaussian,
+    Family,
+    Gaussian,
+    MultiBernoulli,
+    Policy,
+    TanhGaussian,
+    Transformed,
+    is_enumerable,
+)
+from varkit.policies.choices import has_logits, is_discrete
+from varkit.policies.families import Reparameterized
 
 
 @dataclass(frozen=True, eq=False)
 class NeuralActionBaseline:
     """An MLP phi(s, t, a), fitted to what the state baseline leaves.
 
-    Discrete actions: one output for each, and the correction is the exact sum over them.
+    Discrete actions: one output for each, and the correction is the exact sum over them. Where an action is
+    several choices, phi is a sum with one term for each, so the sum stays short and exact.
 
-    Gaussian actions a = mu + sigma z: the network reads z. The reparameterised correction is the
-    derivative of phi(s, mu + sigma z) at the sampled z, which is unbiased by Stein's identity.
+    Continuous actions, such as a = mu + sigma z: the network reads the standardised action z. The
+    reparameterised correction is the derivative of phi(s, a) at the sampled noise, which is unbiased.
     """
 
     regressor: Regressor = field(default_factory=Regressor)
@@ -32,49 +46,61 @@ class NeuralActionBaseline:
     def fit(self, steps: Steps, rng: np.random.Generator) -> "NeuralActionBaseline":
         family = steps.policy.family
         inputs = self._state(steps.observations, steps.times)
-        if is_enumerable(family):
-            heads = np.eye(family.size)[steps.actions]
+        if is_discrete(family):
+            heads = _taken(family, steps.actions)
         else:
-            mean, std = _as_gaussian(family).split(steps.policy.outputs(steps.observations))
-            inputs, heads = np.hstack([inputs, (steps.actions - mean) / std]), np.ones((len(inputs), 1))
+            z = _reparameterized(family).standardized(steps.policy.outputs(steps.observations), steps.actions)
+            inputs, heads = np.hstack([inputs, z]), np.ones((len(inputs), 1))
         return replace(self, regressor=self.regressor.fit(inputs, heads, steps.targets, rng))
 
     def control(
         self, policy: Policy, observations: np.ndarray, times: np.ndarray, actions: np.ndarray
     ) -> Control:
         family, outputs, state = policy.family, policy.outputs(observations), self._state(observations, times)
-        if not is_enumerable(family):
-            return self._gaussian(_as_gaussian(family), outputs, state, actions)
-        each_action = np.broadcast_to(np.eye(family.size)[:, None], (family.size, len(outputs), family.size))
-        table = self.regressor.predict(state, each_action).T
+        if not is_discrete(family):
+            return self._continuous(_reparameterized(family), outputs, state, actions)
+        taken = _taken(family, actions)
+        terms = self.regressor.terms(state, taken.shape[1])
         # The correction is sum_a pi(a) phi(a) s(a). For logits, that is the Fisher matrix times phi.
-        if type(family) is Categorical:
-            correction = family.fisher(outputs, table)
+        if type(family) is MultiBernoulli:
+            correction = family.fisher(outputs, family.flat(terms.reshape(len(terms), -1, 2)))
+        elif has_logits(family):
+            correction = family.fisher(outputs, terms)
         else:
-            scores = family.score(outputs[:, None], np.broadcast_to(np.arange(family.size), table.shape))
-            correction = np.einsum("na,nak->nk", family.probabilities(outputs) * table, scores)
-        return Control(table[np.arange(len(table)), actions], correction)
+            assert is_enumerable(family)
+            scores = family.score(outputs[:, None], np.broadcast_to(np.arange(family.size), terms.shape))
+            correction = np.einsum("na,nak->nk", family.probabilities(outputs) * terms, scores)
+        return Control(self.regressor.target_mean + (terms * taken).sum(axis=1), correction)
 
-    def _gaussian(
-        self, family: Gaussian, outputs: np.ndarray, state: np.ndarray, actions: np.ndarray
+    def _continuous(
+        self, family: Reparameterized, outputs: np.ndarray, state: np.ndarray, actions: np.ndarray
     ) -> Control:
-        mean, std = family.split(outputs)
-        z = (actions - mean) / std
+        z = family.standardized(outputs, actions)
         at = np.zeros_like(z) if self.linearized else z
         inputs = np.hstack([state, at])
         slope = self.regressor.input_gradient(inputs)[:, -family.size :]
         values = self.regressor.predict(inputs, np.ones((len(z), 1))) + (slope * (z - at)).sum(1)
-        return Control(values, np.hstack([slope / std, slope * at]))
+        return Control(values, family.pathwise(outputs, None if self.linearized else actions, slope))
 
     def _state(self, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
         return np.concatenate([observations, self.timed * times[:, None]], axis=1, dtype=np.float32)
 
 
-def _as_gaussian(family: Family) -> Gaussian:
+def _taken(family: Family, actions: np.ndarray) -> np.ndarray:
+    """(n, options): 1 at the option that each choice took."""
+    sizes = np.array(family.sizes if has_logits(family) else [family.size])
+    taken = np.zeros((len(actions), sizes.sum()), np.float32)
+    np.put_along_axis(taken, actions.reshape(len(actions), -1) + sizes.cumsum() - sizes, 1, axis=1)
+    return taken
+
+
+def _reparameterized(family: Family) -> Reparameterized:
     """A subclass may sample in another way, for which the correction would be wrong."""
-    if type(family) is not Gaussian:
+    while type(family) is Transformed:
+        family = family.base
+    if type(family) not in (Gaussian, TanhGaussian, CorrelatedGaussian, Beta):
         raise UsageError(
-            f"the learned action baseline needs Gaussian or enumerable actions, not {type(family).__name__}: "
-            "give an `action_baseline=` of your own"
+            f"the learned action baseline needs a built-in family or enumerable actions, not "
+            f"{type(family).__name__}: give an `action_baseline=` of your own"
         )
-    return family
+    return cast(Reparameterized, family)

@@ -17,7 +17,7 @@ class Steps:
     Args:
         observations: (n, observation size).
         times: (n,), counted from 0 in each episode.
-        actions: (n, action size), or (n,) if discrete.
+        actions: (n, action size), or (n,) for one discrete choice, as in `Trajectories`.
         targets: (n,). For a state baseline, the discounted return. For an action baseline, the signal less
             the state baseline.
         policy: The policy that took the actions.
@@ -128,7 +128,7 @@ class ActionBaseline(Protocol):
             policy: The policy that took the actions. It has k outputs, eta.
             observations: (n, observation size).
             times: (n,), counted from 0 in each episode.
-            actions: (n, action size), or (n,) if discrete.
+            actions: (n, action size), or (n,) for one discrete choice, as in `Trajectories`.
 
         Returns:
             `varkit.baselines.Control(values, correction)`. The values are phi(s, a), (n,). The correction is

@@ -131,6 +131,12 @@ class Regressor:
             return np.zeros(heads.shape[:-1])
         return self.target_mean + self.target_spread * (self._apply(inputs) * heads).sum(-1, dtype=np.float64)
 
+    def terms(self, inputs: np.ndarray, outputs: int) -> np.ndarray:
+        """(n, outputs): what each head adds to `target_mean`, at a value of 1."""
+        if self.state is None:
+            return np.zeros((len(inputs), outputs))
+        return self.target_spread * self._apply(inputs).astype(np.float64)
+
     def input_gradient(self, inputs: np.ndarray) -> np.ndarray:
         """d prediction / d inputs, (n, d), for a network with one output and a head of 1."""
         if self.state is None:

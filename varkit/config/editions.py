@@ -54,7 +54,7 @@ FIRST_PRESETS: dict[str, Keys] = {
 ADDED: dict[type, Keys] = {
     TrainConfig: {
         "learning_rate": None, "n_epochs": 10, "minibatch": 128, "clip_range": 0.2, "ent_coef": 0.0,
-        "max_grad_norm": 0.5, "env_kwargs": None,
+        "max_grad_norm": 0.5, "env_kwargs": None, "family": "gaussian",
     },
     DecomposeConfig: {},
     CompareConfig: {"n_steps": None, "n_envs": None, "normalize_advantage": None},

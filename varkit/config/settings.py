@@ -98,6 +98,8 @@ class TrainConfig(KnowsGiven):
     """Hidden layers of the policy."""
     linear_last_layer: bool = False
     """No tanh after the last hidden layer of the policy and of the baseline."""
+    family: Literal["gaussian", "state-dependent", "correlated", "tanh", "beta"] = "gaussian"
+    """The distribution of continuous actions. tanh and beta stay within the bounds; the rest are clipped."""
     initial_std: Positive = 1.0
     """A Gaussian policy's first standard deviation."""
     normalize_observations: bool = True

@@ -10,7 +10,7 @@ from varkit.core.errors import RunError
 from varkit.core.seeding import draw_seeds
 from varkit.core.threads import chunks
 from varkit.episodes.trajectories import Trajectories
-from varkit.policies import Family, Policy
+from varkit.policies import Family, Policy, emitted
 from varkit.simulators import NotRestorable, Simulator, Transition
 
 Tilt = Callable[[np.ndarray, int], np.ndarray]
@@ -28,7 +28,7 @@ def _require_finite(values: np.ndarray, what: str, times: np.ndarray | int) -> N
 def advance(
     simulator: Simulator, slots: np.ndarray, actions: np.ndarray, times: np.ndarray | int
 ) -> Transition:
-    """One checked step. `times` is only for the message."""
+    """One checked step, with actions that are `emitted`. `times` is only for the message."""
     transition = simulator.step(slots, actions)
     _require_finite(transition.observations, f"the observation from {simulator.name}", times)
     _require_finite(transition.rewards, f"the reward from {simulator.name}", times)
@@ -72,7 +72,7 @@ def _collect(
     while len(slots):
         outputs, noise = policy.outputs(observations), policy.family.noise(rng, len(slots))
         actions = draw(policy.family, tilt(outputs, len(record)) if tilt else outputs, noise, len(record))
-        step = advance(simulator, slots, actions, len(record))
+        step = advance(simulator, slots, emitted(policy.family, actions), len(record))
         record.append((slots, observations, actions, step.rewards))
         observations = step.observations.astype(np.float32)
         if (done := step.terminated | step.truncated).any():
@@ -90,7 +90,7 @@ def _collect(
 
 
 def revisit(simulator: Simulator, data: Trajectories, rows: np.ndarray) -> list[Any]:
-    """Snapshots of the states at `rows`, reached by replaying their episodes.
+    """Snapshots of the states at `rows`, reached by replaying their episodes' `emitted` actions.
 
     The replay must give the recorded observations, which checks the simulator on the very states measured.
     """

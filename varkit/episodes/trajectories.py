@@ -12,7 +12,8 @@ class Trajectories:
 
     Args:
         observations: (n, observation size), float32.
-        actions: (n, action size), or (n,) if discrete. They are as sampled, before any clipping.
+        actions: (n, action size), or (n,) for one discrete choice. They are as sampled, before any clipping
+            or squashing: `varkit.policies.emitted` squashes them.
         rewards: (n,).
         lengths: (E,), the steps of each episode.
         terminated: (E,), False where only a time limit ended the episode.

@@ -1,13 +1,17 @@
 """Policies: a network that maps observations to the parameters of a distribution over actions."""
 
+from varkit.policies.bounded import Beta, TanhGaussian, Transformed
 from varkit.policies.catalog import family_of
+from varkit.policies.correlated import CorrelatedGaussian
 from varkit.policies.factored import MultiBernoulli, MultiCategorical
-from varkit.policies.families import Categorical, Enumerable, Family, Gaussian, is_enumerable
+from varkit.policies.families import Categorical, Enumerable, Family, Gaussian, emitted, is_enumerable
 from varkit.policies.mlp import MLPPolicy
 from varkit.policies.protocol import Jacobian, Policy, Trainable
 
 __all__ = [
+    "Beta",
     "Categorical",
+    "CorrelatedGaussian",
     "Enumerable",
     "Family",
     "Gaussian",
@@ -16,7 +20,10 @@ __all__ = [
     "MultiBernoulli",
     "MultiCategorical",
     "Policy",
+    "TanhGaussian",
     "Trainable",
+    "Transformed",
+    "emitted",
     "family_of",
     "is_enumerable",
 ]

@@ -81,8 +81,18 @@ class MultiBernoulli:
 
     size: int
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (2,) * self.size
+
     def fits(self, action_space: spaces.Space) -> bool:
-        return choices_of(action_space) == (2,) * self.size
+        return choices_of(action_space) == self.sizes
+
+    def table(self, outputs: np.ndarray) -> np.ndarray:
+        return np.minimum(np.stack([-outputs, outputs], axis=-1), 0)
+
+    def flat(self, table: np.ndarray) -> np.ndarray:
+        return table[..., 1] - table[..., 0]
 
     def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
         return rng.logistic(size=(*shape, self.size))

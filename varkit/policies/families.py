@@ -1,4 +1,4 @@
-"""Action distributions: the protocol, and the two that are built in."""
+"""Action distributions: the protocol, and the two plainest families."""
 
 from dataclasses import dataclass
 from typing import Protocol, TypeGuard
@@ -21,6 +21,9 @@ class Family(Protocol):
     from 0: one choice (...,), which makes the family `Enumerable`, or several (..., choices). Training with
     an entropy bonus also needs `entropy_gradient(outputs)`, the derivative (..., k) of the entropy with
     respect to eta.
+
+    A family may keep its actions in a form that cannot saturate, such as a Gaussian's before tanh. It then
+    has `emit(actions)`, the fixed map to what the environment gets, and all else is about the form it keeps.
     """
 
     @property
@@ -60,6 +63,40 @@ def is_enumerable(family: Family) -> TypeGuard[Enumerable]:
     return hasattr(family, "probabilities")
 
 
+class Reparameterized(Family, Protocol):
+    """A continuous family whose samples are smooth in eta, as the learned action baseline needs."""
+
+    def standardized(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """z, (..., size), of mean 0 and unit covariance."""
+
+    def pathwise(self, outputs: np.ndarray, actions: np.ndarray | None, slope: np.ndarray) -> np.ndarray:
+        """d (slope . z) / d eta, (..., k), as the action moves at fixed noise and its standardising stays.
+
+        With no actions, it is the mean action that moves.
+        """
+
+
+def emitted(family: Family, actions: np.ndarray) -> np.ndarray:
+    """The actions (n, ...) for a simulator. Rounding to float32 makes a replay's the same in any batch."""
+    return family.emit(actions).astype(np.float32) if hasattr(family, "emit") else actions
+
+
+def joined(*parts: np.ndarray) -> np.ndarray:
+    """End to end along the last axis. The others broadcast."""
+    leading = np.broadcast_shapes(*(x.shape[:-1] for x in parts))
+    return np.concatenate([np.broadcast_to(x, (*leading, x.shape[-1])) for x in parts], axis=-1)
+
+
+def require_resolved(mean: np.ndarray, std: np.ndarray) -> None:
+    """Refuses actions whose scores would be lost: a score divides action - mean by std^2."""
+    lost = std < FINEST_STD * np.maximum(np.abs(mean), LEAST_SCALE)
+    if lost.any() and np.isfinite(mean).all():
+        raise UsageError(
+            f"the policy's standard deviation is {std[lost][0]:.2g} at a mean of {mean[lost][0]:.3g}. "
+            "That is too small for float32: the scores of its actions would be mostly rounding"
+        )
+
+
 @dataclass(frozen=True)
 class Gaussian:
     """Independent normal actions (..., size); eta is the means, then the log standard deviations."""
@@ -77,15 +114,17 @@ class Gaussian:
         return rng.standard_normal((*shape, self.size), dtype=np.float32)
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        """Refuses actions whose scores would be lost: a score divides action - mean by std^2."""
         mean, std = self.split(outputs)
-        lost = std < FINEST_STD * np.maximum(np.abs(mean), LEAST_SCALE)
-        if lost.any() and np.isfinite(mean).all():
-            raise UsageError(
-                f"the policy's standard deviation is {std[lost][0]:.2g} at a mean of {mean[lost][0]:.3g}. "
-                "That is too small for float32: the scores of its actions would be mostly rounding"
-            )
+        require_resolved(mean, std)
         return mean + std * noise
+
+    def standardized(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        mean, std = self.split(outputs)
+        return (actions - mean) / std
+
+    def pathwise(self, outputs: np.ndarray, actions: np.ndarray | None, slope: np.ndarray) -> np.ndarray:
+        z = 0 if actions is None else self.standardized(outputs, actions)
+        return joined(slope / self.split(outputs)[1], slope * z)
 
     def log_prob(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
         mean, std = self.split(outputs.astype(np.float64))
@@ -102,8 +141,7 @@ class Gaussian:
 
     def fisher(self, outputs: np.ndarray, change: np.ndarray) -> np.ndarray:
         _, std = self.split(outputs)
-        parts = np.broadcast_arrays(change[..., : self.size] / std**2, 2 * change[..., self.size :])
-        return np.concatenate(parts, axis=-1)
+        return joined(change[..., : self.size] / std**2, 2 * change[..., self.size :])
 
     def entropy_gradient(self, outputs: np.ndarray) -> np.ndarray:
         return np.broadcast_to(np.repeat([0.0, 1.0], self.size), outputs.shape)
@@ -115,8 +153,18 @@ class Categorical:
 
     size: int
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (self.size,)
+
     def fits(self, action_space: spaces.Space) -> bool:
-        return choices_of(action_space) == (self.size,)
+        return choices_of(action_space) == self.sizes
+
+    def table(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs[..., None, :]
+
+    def flat(self, table: np.ndarray) -> np.ndarray:
+        return table[..., 0, :]
 
     def noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
         """Gumbel noise: branches that share it mostly agree wherever their logits are close."""

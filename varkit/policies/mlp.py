@@ -11,6 +11,7 @@ from varkit import networks
 from varkit.core.reprs import short_repr
 from varkit.core.threads import chunks, threaded_map
 from varkit.networks import Layers, Network, Normalizer, Tape
+from varkit.policies.correlated import CorrelatedGaussian
 from varkit.policies.families import Categorical, Family, Gaussian
 
 CHUNK = 2048
@@ -19,7 +20,7 @@ CHUNK = 2048
 
 @dataclass(frozen=True, eq=False)
 class MLPPolicy:
-    """An MLP that gives logits, or a Gaussian's mean beside a state-independent log standard deviation.
+    """An MLP that gives a family's outputs, or only the first of them, such as a Gaussian's mean.
 
     It is the `Policy` of varkit's runs and of loaded agents. `from_layers` makes one from weights.
 
@@ -79,7 +80,7 @@ class MLPPolicy:
 
     @cached_property
     def log_std(self) -> np.ndarray:
-        """Empty for a categorical policy."""
+        """The outputs that do not depend on the state. Empty where the network gives them all."""
         return self.parameters[self.network.spans[-1].stop :]
 
     @property
@@ -87,7 +88,8 @@ class MLPPolicy:
         """Where each layer, and the log standard deviations, lie in `parameters`."""
         *hidden, last = self.network.spans
         blocks = {f"layer {i}": span for i, span in enumerate(hidden, start=1)} | {"output layer": last}
-        return blocks | ({"log-s.d.": slice(last.stop, len(self.parameters))} if self.log_std.size else {})
+        name = "covariance" if isinstance(self.family, CorrelatedGaussian) else "log-s.d."
+        return blocks | ({name: slice(last.stop, len(self.parameters))} if self.log_std.size else {})
 
     def inputs(self, observations: np.ndarray) -> np.ndarray:
         """What the network reads: the normalised observations, (n, observation size)."""
@@ -96,7 +98,7 @@ class MLPPolicy:
         return self.normalizer(observations)
 
     def outputs(self, observations: np.ndarray) -> np.ndarray:
-        """(n, k): the logits, or the means and then the log standard deviations."""
+        """eta, (n, k): the network's outputs, and then `log_std`."""
         if len(observations) > CHUNK:
             return np.concatenate(
                 [self.outputs(observations[rows]) for rows in chunks(len(observations), CHUNK)]

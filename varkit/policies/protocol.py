@@ -43,7 +43,7 @@ class Policy(Protocol):
 
     @property
     def family(self) -> Family:
-        """The distribution: `Gaussian` or `Categorical` from `varkit.policies`, or a `Family` of your own."""
+        """The distribution: one from `varkit.policies`, such as `Gaussian`, or a `Family` of your own."""
 
     @property
     def parameters(self) -> np.ndarray:
@@ -60,7 +60,7 @@ class Policy(Protocol):
             observations: (n, observation size), float32.
 
         Returns:
-            eta, (n, k): logits, or a Gaussian's means and then its log standard deviations.
+            eta, (n, k), such as logits, or a Gaussian's means and then its log standard deviations.
         """
 
     def linearize(self, observations: np.ndarray, threads: int = 1) -> Jacobian:

@@ -15,7 +15,7 @@ from varkit.core.errors import UsageError
 from varkit.core.threads import available_cores
 from varkit.episodes.rollout import collect
 from varkit.estimators import Batch
-from varkit.policies import MLPPolicy, family_of
+from varkit.policies import Family, MLPPolicy, emitted, family_of
 from varkit.probes.journal import source_of
 from varkit.results.formatting import number
 from varkit.simulators import EnvSpec, Simulator, check_simulator, make_simulator, traits_of
@@ -23,6 +23,8 @@ from varkit.updates.streamed.learner import Learner
 
 DEFAULT_GAMMA, DEFAULT_LAMBDA = 0.99, 0.95
 PIECE_SECONDS = 5
+FAR = 50.0
+"""An action at which every squashing has saturated."""
 
 
 @dataclass(eq=False)
@@ -115,6 +117,7 @@ class Subject:
             for key in ("gamma", "gae_lambda", "horizon")
             if (own := getattr(agent, key)) not in (None, getattr(self, key))
         ]
+        changed += _range_notes(agent.policy.family, self.simulator.action_space)
         notes = (*agent.notes, *traits_of(self.simulator).notes, *changed, *notes)
         return {"parameters": len(agent.policy.parameters), "notes": "\n".join(notes)} | trained
 
@@ -151,6 +154,23 @@ def _own_horizon(spec: EnvSpec) -> int:
         return spec.horizon
     with closing(make_simulator(spec)) as simulator:
         return simulator.horizon
+
+
+def _range_notes(family: Family, space: spaces.Space) -> list[str]:
+    """Many training loops stretch a tanh's or a Beta's action themselves, where varkit cannot see it."""
+    if not (isinstance(space, spaces.Box) and space.is_bounded() and space.low.size == family.size):
+        return []
+    ends = np.sort(emitted(family, np.repeat([[-FAR], [FAR]], family.size, axis=1)), axis=0)
+    low, high = space.low.ravel(), space.high.ravel()
+    beyond = np.maximum(ends[0] - low, high - ends[1]) > 1e-3 * (high - low)
+    if not (hasattr(family, "emit") and beyond.any()):
+        return []
+    i = beyond.argmax()
+    return [
+        f"The policy acts between {ends[0, i]:.3f} and {ends[1, i]:.3f}, where the environment takes "
+        f"{low[i]:g} to {high[i]:g}. If your own loop rescales its actions, this measures another policy: "
+        "add that AffineTransform to the distribution."
+    ]
 
 
 def _require_fit(agent: Agent, simulator: Simulator) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from varkit.estimators import Batch
-from varkit.policies import is_enumerable
+from varkit.policies.choices import chances, is_discrete
 from varkit.stats.estimate import Estimate
 from varkit.stats.sums import Sums
 
@@ -58,10 +58,10 @@ def tally(batch: Batch) -> Seen:
     # fixed space and in any order: if every episode has the same number, each bit is always 0 or always 1.
     marks = np.bincount(data.episodes, batch.returns) + 0.0
     choices = departures = 0
-    if is_enumerable(family):
-        chances = family.probabilities(batch.policy.outputs(data.observations))
-        choices = int(np.count_nonzero((chances > 0).sum(axis=1) > 1))
-        departures = int(np.count_nonzero(data.actions != chances.argmax(axis=1)))
+    if is_discrete(family):
+        table = chances(family, batch.policy.outputs(data.observations))
+        choices = int(((table > 0).sum(axis=2) > 1).any(axis=1).sum())
+        departures = int((data.actions.reshape(len(data), -1) != table.argmax(axis=2)).any(axis=1).sum())
     return Seen(
         episodes=np.array(len(marks)),
         rewarded=np.array(np.count_nonzero(np.bincount(data.episodes, data.rewards != 0))),

@@ -18,7 +18,7 @@ from varkit.core.errors import UsageError
 from varkit.core.progress import Progress, log, silent
 from varkit.core.threads import available_cores, serial_blas
 from varkit.estimators import Estimator, build_estimator
-from varkit.policies import is_enumerable
+from varkit.policies.choices import is_discrete
 from varkit.probes.catalog import probe_named
 from varkit.results import store
 from varkit.runs.folder import as_begun, claim, last_checkpoint, require_same_run
@@ -72,7 +72,7 @@ def train(
             config, start, {name: [] for name in RECORDS}, own_estimator=estimator is not None
         )
         if not begun:
-            require_applied(config, estimator, is_enumerable(start.policy.family))
+            require_applied(config, estimator, is_discrete(start.policy.family))
             probes.measure(first, None)
         with claim(folder, settings) if folder else nullcontext():
             if folder and (saved := last_checkpoint(folder, config)):

@@ -20,7 +20,9 @@ def unused_in_training(config: TrainConfig, discrete: bool = False) -> dict[str,
     if config.policy_sizes:
         unused.pop("linear_last_layer", None)
     if discrete:
-        unused["initial_std"] = Unused("the actions are discrete")
+        unused |= dict.fromkeys(("family", "initial_std"), Unused("the actions are discrete"))
+    elif config.family == "beta":
+        unused["initial_std"] = Unused("a Beta policy starts uniform")
     for name in BUILT_IN.keys() - config.probes:
         unused |= dict.fromkeys(
             probe_named(name).training_keys, Unused(f"{name} is not among the run's probes")

@@ -6,7 +6,8 @@ from contextlib import closing
 from varkit.config.settings import TrainConfig
 from varkit.estimators import named_estimator
 from varkit.estimators.unused import require_used
-from varkit.policies import Categorical, family_of
+from varkit.policies import family_of
+from varkit.policies.choices import is_discrete
 from varkit.probes.catalog import probe_named
 from varkit.runs.unused import chosen_keys, unused_in_training
 from varkit.simulators import EnvSpec, make_simulator
@@ -18,7 +19,7 @@ def require_environments(configs: Iterable[TrainConfig]) -> set[EnvSpec]:
     discrete = set()
     for env in dict.fromkeys(map(EnvSpec.of_run, configs)):
         with closing(make_simulator(env)) as simulator:
-            if isinstance(family_of(simulator.action_space), Categorical):
+            if is_discrete(family_of(simulator.action_space)):
                 discrete.add(env)
     return discrete
 

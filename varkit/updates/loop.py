@@ -13,7 +13,8 @@ from varkit.core.seeding import stream
 from varkit.episodes.rollout import collect
 from varkit.estimators import Batch, Estimator
 from varkit.networks import Network
-from varkit.policies import Gaussian, MLPPolicy, family_of
+from varkit.policies import MLPPolicy, family_of
+from varkit.policies.catalog import first_outputs
 from varkit.simulators import Simulator
 from varkit.simulators.protocol import baseline_horizon
 from varkit.updates.normalizing import moments, normalizer_from, renormalized
@@ -68,14 +69,15 @@ def _fewest_episodes(config: TrainConfig) -> int:
 
 def first_iterate(config: TrainConfig, simulator: Simulator, estimator: Estimator) -> Iterate:
     """A new policy. A few pilot episodes give its mean episode length and its first normaliser."""
-    family = family_of(simulator.action_space)
+    family = family_of(simulator.action_space, config.family)
+    bias, constants = first_outputs(family, config.family, config.initial_std)
     network = Network.tanh(
-        simulator.observation_size, config.policy_sizes, family.size, config.linear_last_layer
+        simulator.observation_size, config.policy_sizes, len(bias), config.linear_last_layer
     )
     # rllab starts its output layer at full size; a small one starts nearer to the uniform policy.
     parameters = network.initial(stream(config.seed, "policy"), 1.0 if config.preset == "paper" else 0.01)
-    log_std = np.full(family.size if isinstance(family, Gaussian) else 0, np.log(config.initial_std))
-    policy = MLPPolicy(network, family, np.concatenate([parameters, log_std], dtype=np.float32))
+    parameters[-len(bias) :] += bias
+    policy = MLPPolicy(network, family, np.concatenate([parameters, constants], dtype=np.float32))
     pilot = collect(simulator, policy, PILOT_EPISODES, stream(config.seed, "pilot"))
     length, sums = float(pilot.lengths.mean()), moments(pilot.observations)
     if (episodes := ceil(config.batch_steps / length)) < (fewest := _fewest_episodes(config)):

@@ -13,6 +13,7 @@ import numpy as np
 
 from varkit.core.seeding import draw_seeds
 from varkit.episodes.rollout import advance, draw
+from varkit.policies import emitted
 from varkit.probes.decompose.exploring import Exploration, ratios
 from varkit.probes.decompose.models import Models
 from varkit.probes.subject import Subject
@@ -86,7 +87,7 @@ def branch(
     sums = np.repeat([[0.0], [0.0], [1.0]], len(slots), axis=1)  # The return, GAE and the ratio.
     signals, level = np.empty((3, len(cuts), len(slots))), 0
     for k in range(cuts[-1]):
-        step = advance(simulator, slots, chosen, now)
+        step = advance(simulator, slots, emitted(policy.family, chosen), now)
         observations, now = step.observations.astype(np.float32), now + 1
         alive = ~(step.terminated | step.truncated)
         following = models.critic(observations, now) * (~step.terminated if models.bootstrap else alive)
@@ -108,7 +109,7 @@ def branch(
         tilted = exploration.tilt(outputs, now) if exploration else outputs
         chosen = draw(policy.family, tilted, noise, now)
         if exploration:
-            sums[2, slots] *= ratios(outputs, tilted, chosen)
+            sums[2, slots] *= ratios(exploration.family, outputs, tilted, chosen)
     signals[:, level:] = sums[:, None]
     signals = signals.reshape(3, len(cuts), n, m, streams)
     return signals[:2], signals[2]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from varkit.estimators import Batch
-from varkit.policies import Categorical
+from varkit.policies.choices import Choices, chances, has_logits
 
 FORCED = 0.5
 """About how many rare actions an episode gets, if the policy takes none by itself."""
@@ -18,24 +18,25 @@ MASKED = 80.0
 """A logit this far below the largest is a mask. Its probability is near the end of float32's range."""
 
 
-def raised(logits: np.ndarray, odds: np.ndarray | float) -> np.ndarray:
-    """Logits (..., k) under which each action has at least `odds` (...) / (k - 1) against the likeliest."""
-    top = logits.max(axis=-1, keepdims=True)
-    floor = top + np.log(np.asarray(odds)[..., None] / max(logits.shape[-1] - 1, 1))
-    return np.where(logits > top - MASKED, np.maximum(logits, floor), logits)
+def raised(family: Choices, logits: np.ndarray, odds: np.ndarray | float) -> np.ndarray:
+    """Logits (..., k) under which each option has at least an equal share of `odds` (...) against the
+    likeliest of its choice."""
+    table, others = family.table(logits), max(sum(family.sizes) - len(family.sizes), 1)
+    top = table.max(axis=-1, keepdims=True)
+    floor = top + np.log(np.asarray(odds)[..., None, None] / others)
+    return family.flat(np.where(table > top - MASKED, np.maximum(table, floor), table))
 
 
-def ratios(logits: np.ndarray, drawn_from: np.ndarray, actions: np.ndarray) -> np.ndarray:
+def ratios(family: Choices, logits: np.ndarray, drawn_from: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Each action's probability under `logits` over that under `drawn_from`."""
-    family = Categorical(logits.shape[-1])
-    own, other = (
-        np.take_along_axis(family.probabilities(x), actions[..., None], axis=-1) for x in (logits, drawn_from)
-    )
-    return (own / other)[..., 0]
+    taken = actions.reshape(*actions.shape[: logits.ndim - 1], -1, 1)
+    own, other = (np.take_along_axis(chances(family, x), taken, axis=-1) for x in (logits, drawn_from))
+    return (own / other).prod(axis=(-2, -1))
 
 
 @dataclass(frozen=True)
 class Exploration:
+    family: Choices
     forced: float
     length: float
     """The mean steps in an episode."""
@@ -44,22 +45,24 @@ class Exploration:
     def of(cls, batch: Batch) -> "Exploration | None":
         """None if no action of the batch's states is rare. The more a policy explores, the less is forced."""
         data, family = batch.trajectories, batch.policy.family
-        if type(family) is not Categorical:  # A tilt raises logits, which no other family is known to have.
+        if not has_logits(family):
             return None
         logits = batch.policy.outputs(data.observations)
-        departures = (1 - family.probabilities(logits).max(axis=1)).sum() / len(data.lengths)
-        exploration = cls(FORCED / (1 + departures), data.lengths.mean())
-        return exploration if (exploration.tilt(logits, data.times) > logits).any() else None
+        departures = (1 - chances(family, logits).max(axis=-1)).sum() / len(data.lengths)
+        exploration = cls(family, FORCED / (1 + departures), data.lengths.mean())
+        return exploration if (exploration.tilt(logits, data.times) != logits).any() else None
 
     def tilt(self, logits: np.ndarray, times: np.ndarray | int) -> np.ndarray:
         """The logits to draw from. The odds fade past the usual length, so that their sum is bounded."""
-        return raised(logits, self.forced * self.length / np.maximum(times + 1, self.length) ** 2)
+        return raised(
+            self.family, logits, self.forced * self.length / np.maximum(times + 1, self.length) ** 2
+        )
 
     def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """For episodes drawn by `tilt`: the ratio of each step's past (n,), and of each episode (E,)."""
         data = batch.trajectories
         logits = batch.policy.outputs(data.observations)
-        logs = np.log(ratios(logits, self.tilt(logits, data.times), data.actions))
+        logs = np.log(ratios(self.family, logits, self.tilt(logits, data.times), data.actions))
         before = np.cumsum(logs) - logs
         before -= before[data.offsets[data.episodes]]
         return np.exp(before), np.exp(np.bincount(data.episodes, logs))

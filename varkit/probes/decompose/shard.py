@@ -5,7 +5,7 @@ not grow with the budget.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -16,7 +16,8 @@ from varkit.core.threads import chunks
 from varkit.episodes.rollout import collect, revisit
 from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch
-from varkit.policies import Categorical, Family, is_enumerable
+from varkit.policies import Family, Policy, emitted
+from varkit.policies.choices import action_count, every_action, has_logits
 from varkit.probes import unseen
 from varkit.probes.decompose import branching, exploring, nested
 from varkit.probes.decompose.models import SIGNALS, Models
@@ -32,6 +33,8 @@ MOST_ENUMERATED = 8
 RARE_ODDS = 0.3
 """Where discrete actions are sampled, the rare ones together get these odds against the likeliest."""
 MOST_SLOTS = 4096
+METRIC_FLOATS = 2**23
+"""The most entries of J J' held at once. They grow with the square of a policy's outputs."""
 
 
 class ShardOrder(NamedTuple):
@@ -55,7 +58,7 @@ class Shard(Sums):
 
 
 def actions_per_state(family: Family) -> int:
-    return family.size if is_enumerable(family) and family.size <= MOST_ENUMERATED else SAMPLED_ACTIONS
+    return int(count) if (count := action_count(family)) <= MOST_ENUMERATED else SAMPLED_ACTIONS
 
 
 def rollout_costs(subject: Subject, batch: Batch) -> np.ndarray:
@@ -189,7 +192,8 @@ class Sharding:
         rates *= steps / (slots * rates @ rollout_costs(self.subject, batch))
         rows = draw_rows(rates, rng)
         forms = nested.Forms.full(tally.zeros(), CELL)
-        snapshots = revisit(self.subject.simulator, batch.trajectories, rows)
+        played = replace(batch.trajectories, actions=emitted(batch.policy.family, batch.trajectories.actions))
+        snapshots = revisit(self.subject.simulator, played, rows)
         for part in chunks(len(rows), min(self.subject.simulator.capacity, MOST_SLOTS) // slots):
             found = self.at_states(batch, rows[part], snapshots[part], rng)
             forms += found.map(
@@ -202,15 +206,12 @@ class Sharding:
     ) -> nested.Forms:
         """At the given steps, by signal, block and state."""
         observations, times = batch.trajectories.observations[rows], batch.trajectories.times[rows]
-        family, jacobian = batch.policy.family, batch.policy.linearize(observations)
-        outputs, metrics = jacobian.outputs[:, None], jacobian.metrics()
-        design, actions = _choose_actions(family, jacobian.outputs, rng)
-        (n, m), k = actions.shape[:2], outputs.shape[-1]
-        scores = family.score(outputs, actions)
-        gram = scores @ metrics @ scores.swapaxes(-1, -2)
-        fisher = np.einsum(
-            "bnij,nij->bn", metrics, family.fisher(outputs, np.broadcast_to(np.eye(k), (n, k, k)))
-        )
+        outputs = batch.policy.outputs(observations)
+        design, actions = _choose_actions(batch.policy.family, outputs, rng)
+        n, m = actions.shape[:2]
+        parts = chunks(n, max(1, METRIC_FLOATS // (len(batch.policy.blocks) * outputs.shape[1] ** 2)))
+        each = [_score_products(batch.policy, observations[part], actions[part]) for part in parts]
+        gram, fisher = (np.concatenate(x, axis=1) for x in zip(*each, strict=True))
 
         depths = branching.draw_depths(n, branching.cut_steps(batch.gamma, batch.horizon), rng)
         signals, ratios = branching.branch(
@@ -228,20 +229,31 @@ class Sharding:
         return nested.Forms.stack(forms, "signal")
 
 
+def _score_products(
+    policy: Policy, observations: np.ndarray, actions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """By block: the Gram matrix (n, M, M) of these actions' scores, and E_a |u|^2 (n,)."""
+    family, jacobian = policy.family, policy.linearize(observations)
+    outputs, metrics, (n, k) = jacobian.outputs[:, None], jacobian.metrics(), jacobian.outputs.shape
+    scores = family.score(outputs, actions)
+    fisher = family.fisher(outputs, np.broadcast_to(np.eye(k), (n, k, k)))
+    return scores @ metrics @ scores.swapaxes(-1, -2), np.einsum("bnij,nij->bn", metrics, fisher)
+
+
 def _choose_actions(
     family: Family, outputs: np.ndarray, rng: np.random.Generator
 ) -> tuple[nested.ActionDesign, np.ndarray]:
-    if is_enumerable(family) and family.size <= MOST_ENUMERATED:
-        probabilities = family.probabilities(outputs)
+    if action_count(family) <= MOST_ENUMERATED:
+        actions, probabilities = every_action(family, outputs)
         # A masked action has no weight and may be illegal, so the likeliest one runs in its place.
-        actions = np.where(probabilities > 0, np.arange(family.size), probabilities.argmax(axis=1)[:, None])
-        return nested.Enumerated(probabilities), actions
+        run = np.where(probabilities > 0, np.arange(len(actions)), probabilities.argmax(axis=1)[:, None])
+        return nested.Enumerated(probabilities), actions[run]
     own, noise = outputs[:, None], family.noise(rng, len(outputs), SAMPLED_ACTIONS)
-    if type(family) is not Categorical:
+    if not has_logits(family):
         return nested.Sampled(np.ones(noise.shape[:2])), family.sample(own, noise)
-    tilted = exploring.raised(own, RARE_ODDS)
+    tilted = exploring.raised(family, own, RARE_ODDS)
     actions = family.sample(tilted, noise)
-    return nested.Sampled(exploring.ratios(own, tilted, actions)), actions
+    return nested.Sampled(exploring.ratios(family, own, tilted, actions)), actions
 
 
 class _Tally:

@@ -8,7 +8,7 @@ import numpy as np
 
 from varkit.core.seeding import stream
 from varkit.episodes.rollout import advance
-from varkit.policies import Gaussian, MLPPolicy
+from varkit.policies import Gaussian, MLPPolicy, emitted
 from varkit.simulators import Simulator
 from varkit.simulators.protocol import restart
 from varkit.updates.forks import Log, Trained
@@ -87,7 +87,8 @@ class _Training:
             if time % NOISE_STEPS == 0:
                 noise = np.stack([family.noise(rng, NOISE_STEPS, self.streams) for rng in actors], axis=1)
             actions = self._act(inputs, noise[time % NOISE_STEPS])
-            step = advance(simulator, slots, actions.reshape(len(slots), *actions.shape[2:]), time - began)
+            played = emitted(family, actions.reshape(len(slots), *actions.shape[2:]))
+            step = advance(simulator, slots, played, time - began)
             returns += step.rewards
             ended, following = step.terminated | step.truncated, step.observations
             if len(over := np.flatnonzero(ended)):
