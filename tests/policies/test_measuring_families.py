@@ -255,3 +255,24 @@ class Rounds(gymnasium.Env):
 def test_a_family_that_does_not_apply_is_refused(options, cause):
     with pytest.raises(varkit.UsageError, match=cause):
         varkit.train(iterations=1, **options)
+
+
+class Stretched(torch.nn.Linear):
+    def __init__(self, scale):
+        super().__init__(1, 4)
+        self.scale = scale
+
+    def forward(self, x):
+        steps = [D.TanhTransform(), D.AffineTransform(0, self.scale(self, x))]
+        return D.TransformedDistribution(normal(super().forward(x)), steps)
+
+
+@pytest.mark.parametrize("batched", [True, False])
+@pytest.mark.parametrize(
+    ("scale", "cause"),
+    [(lambda net, x: net.bias[0].exp(), "trainable"), (lambda net, x: 1.0 + (x > 0), "each observation")],
+)
+def test_bounds_that_move_are_refused(scale, cause, batched):
+    """Their actions' support moves too, and a score knows nothing of that."""
+    with pytest.raises(varkit.UsageError, match=cause):
+        varkit.compare(varkit.TorchPolicy(Stretched(scale), batched=batched), partial(Twice, 2, BOX))

@@ -208,11 +208,13 @@ def _checked(call: Call, x: Tensor) -> tuple[Call, Family, Tensor]:
     try:
         with call.copy.running():
             try:
-                distribution = call.distribution(first)
+                call.distribution(first)
             except NoDistribution:
                 call = Call(call.copy, call.form, call.method, True, call.batched)
-                distribution = call.distribution(first)
-            family, outputs = family_for(distribution), call.outputs(x)
+            with torch.enable_grad():
+                alone = map(call.distribution, x[:: 1 + len(x) // 16].split(1))
+                family = family_for(call.distribution(first), alone)
+            outputs = call.outputs(x)
             if outputs.ndim != 2 or len(outputs) != len(x):
                 raise _Fails("it must return one distribution for each row of observations")
             before += [outputs, call.values(x)]

@@ -1,6 +1,6 @@
 """Reading a distribution from `torch.distributions` as a `Family` and its outputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,15 +20,19 @@ SEPARATE = (D.Categorical, D.Bernoulli, D.Normal, D.Beta)
 """A list of any one of these kinds is one distribution."""
 CORRELATED = (D.MultivariateNormal, D.LowRankMultivariateNormal)
 WRAPPERS = (D.Independent, D.TransformedDistribution)
+ONLY_AFFINE = (
+    "Only an AffineTransform straight after a Normal may: give any other transform constants, with no batch "
+    "axis"
+)
 SURE = 1e4
 """Takes the place of a switch's infinite logit. The other side's probability is still exactly 0."""
 
 
-def family_for(distribution: Any) -> Family:
+def family_for(distribution: Any, others: Iterable[Any] = ()) -> Family:
     """The family of a distribution over a batch of actions, or of a list with one for each part of them.
 
-    The batch must have two or more rows and be made with gradients on, or a transform that depends on the
-    observation or on a parameter would pass for a fixed one.
+    `others` are the same policy's at other observations, and are read only if it has transforms. All must be
+    made with gradients on, or a transform with trainable parameters would pass for a fixed one.
     """
     parts, transforms = _unwrapped(distribution)
     family, shape = _read(parts)[1], parts[0].batch_shape + parts[0].event_shape
@@ -38,7 +42,13 @@ def family_for(distribution: Any) -> Family:
         raise UsageError(f"the policy transforms a {type(parts[0]).__name__}: return it as it is")
     names = tuple(type(x).__name__ for x in transforms)
     chain = Chain(names, tuple(shape[1:]), _fixed(transforms, shape[1:]))
-    return Transformed(family, chain, chain(np.full((1, family.size), 0.5)).shape[1])
+    image = chain(probe := np.full((1, family.size), 0.5))
+    for other in map(family_for, others):
+        if not (isinstance(other, Transformed) and np.array_equal(other.transform(probe), image)):
+            raise UsageError(
+                f"the policy's {' or '.join(names)} has values for each observation. {ONLY_AFFINE}"
+            )
+    return Transformed(family, chain, image.shape[1])
 
 
 def outputs_of(distribution: Any) -> Tensor:
@@ -78,10 +88,7 @@ def _fixed(transforms: Sequence[D.Transform], shape: torch.Size) -> tuple[D.Tran
             ) from error
         if x.requires_grad or len(x) != 1:
             fault = "has trainable parameters" if x.requires_grad else "has values for each observation"
-            raise UsageError(
-                f"the policy's {name} {fault}. Only an AffineTransform straight after a Normal may: give any "
-                "other transform constants, with no batch axis"
-            )
+            raise UsageError(f"the policy's {name} {fault}. {ONLY_AFFINE}")
         copies.append(deepcopy(transform))
     return tuple(copies)
 
