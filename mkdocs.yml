@@ -20,6 +20,7 @@ nav:
       - Agents: docs/agents.md
       - docs/environments.md
       - docs/estimators.md
+      - Noise meter: docs/meter.md
       - Exact problems: docs/problems.md
       - docs/studies.md
   - Reference:

@@ -7,7 +7,18 @@ from pathlib import Path
 from varkit.results.export import markdown
 
 DEFAULTS = ("speed", "scaling", "precision")
-OTHERS = ("sweeps", "coverage", "long_run", "learning", "commands", "agents", "own_batch", "advice", "forks")
+OTHERS = (
+    "sweeps",
+    "coverage",
+    "long_run",
+    "learning",
+    "commands",
+    "agents",
+    "own_batch",
+    "advice",
+    "forks",
+    "meter",
+)
 
 
 def main() -> None:

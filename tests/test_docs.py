@@ -2,11 +2,12 @@
 
 import re
 from inspect import ismodule
-from math import hypot
+from math import hypot, inf
 from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import varkit
 from benchmarks.exact import Case
@@ -73,6 +74,21 @@ def test_the_recipes(run_page, tmp_path, monkeypatch):
     assert varkit.load(tmp_path / "terms.nc").attrs["simulator_steps"] > 50_000
     ours, theirs = names["length"]["mean"].values, names["per_k"]["episode_length"].values
     assert abs(ours[0] - theirs[0]) < 4 * hypot(ours[1], theirs[1])
+
+    curves = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    low, variance, high = (curves.Scalars(f"noise/variance{x}")[-1] for x in ("_low", "", "_high"))
+    assert variance.step == 15 * 512 and 0 < low.value < variance.value < high.value < inf
+    assert names["noise"]["variance_ratio"].sel(stat="high") < 1 and not names["noise"].attrs["means_differ"]
+    assert names["noise"]["block"].values.tolist() == ["tokens", "places", "block", "head"]
+    assert (tmp_path / "noise-figures/paired-noise.png").exists()
+
+
+def test_the_meters_page_has_every_recorded_value(run_page, tmp_path):
+    names = run_page("meter.md")
+    assert names["result"]["variance"].sel(stat="low") < 3 < names["result"]["variance"].sel(stat="high")
+    assert names["callback"].result["train_steps"].values.tolist() == [256, 512]
+    (meter := varkit.NoiseMeter(names["mean"])).add(names["losses"], names["losses"])
+    assert {name.removesuffix("_by_block") for name in meter.result()} <= listed("meter.md")
 
 
 def test_the_glossary_has_every_recorded_value(tmp_path):

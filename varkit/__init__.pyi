@@ -34,6 +34,7 @@ from .policies import MLPPolicy as MLPPolicy
 from .policies import Policy as Policy
 from .policies.function import TorchPolicy as TorchPolicy
 from .probes.catalog import register_probe as register_probe
+from .probes.meter.losses import NoiseMeter as NoiseMeter
 from .probes.protocol import Probe as Probe
 from .probes.runner import Runner as Runner
 from .problems.bias import check_estimator as check_estimator

@@ -1,36 +1,60 @@
 """A Stable-Baselines3 callback that probes during training. Importing it needs SB3."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
 
 from varkit.api.measure import run_probe
+from varkit.config.settings import ProbeConfig
 from varkit.config.validation import named_fields
 from varkit.core.errors import NotSaved, UsageError
 from varkit.core.progress import Progress, log
 from varkit.core.seeding import draw_seeds, stream
+from varkit.probes import meter
 from varkit.probes.catalog import probe_named
+from varkit.probes.meter.rollouts import RolloutConfig, RolloutMeter
+from varkit.probes.protocol import Probe
 from varkit.results import series, store
 from varkit.results.delivery import deliver
+from varkit.results.scalars import scalars
 from varkit.simulators import EnvSource
 from varkit.simulators.general.global_noise import seeded_globals
+
+UNLOGGED = ("against", "batch", "block", "gae_lambda", "scale", "time", "versus")
+"""The dimensions of the finer splits, which would fill a logger with thousands of curves."""
+LONGEST_PRINTED = 32
+WINDOW = {
+    "first_step": ("training step at which the window began", "steps"),
+    "calls": ("calls in the window", "1"),
+}
+LIBRARIES = ("stable_baselines3.", "sb3_contrib.")
 
 
 class ProbeCallback(BaseCallback):
     """Measures the first policy, one about each `every` steps, and the last. Training stays bit-identical.
 
     Only the first measurement can stop the training. A later failure, or one to write `out`, is logged.
+    The main figures also go to the model's logger, under keys such as "varkit/compare/own_variance".
+
+    With `probe="meter"` it takes no steps of its own. It measures each of the training's rollouts, and about
+    each `every` steps reports their `variance`, `gradient_norm2` and `noise_scale`. The unit is one rollout.
 
     Args:
         every: Training steps between measurements.
         out: A .nc file, rewritten after each measurement.
-        probe: "decompose", "compare", or the name of one that you have registered.
+        probe: "decompose", "compare", "meter", or the name of one that you have registered.
         env: As in `load_agent`; needed only if the model's environment cannot be rebuilt.
         overwrite: Whether `out` may exist already.
         progress: As in `decompose`, for each measurement.
-        **options: The probe's options, such as `budget` and `seed`.
+        **options: The probe's options, such as `budget` and `seed`. The meter's are `depth`, as in
+            `NoiseMeter`, `seed`, and `window`: a report rests on the calls since the last, but on at least
+            that many, by default 30.
 
     Examples:
         >>> from stable_baselines3 import A2C
@@ -52,24 +76,30 @@ class ProbeCallback(BaseCallback):
         **options: Any,
     ) -> None:
         super().__init__()
-        self._probe = probe_named(probe)
+        self._name, self._probe = probe, None if probe == meter.KIND else probe_named(probe)
+        if self._probe is None and env is not None:
+            raise UsageError("the meter reads the training's own rollouts, so it takes no `env=`")
         if not every >= 1:
             raise UsageError(f"every must be a number of steps from 1, not {every!r}")
         if out is not None:
             store.require_netcdf_name(Path(out))
             store.require_writable(Path(out), overwrite)
-        self._config = self._probe.config(**named_fields(self._probe.config, options))
-        self._config.require_used()
+        config = self._probe.config if self._probe else RolloutConfig
+        self._config: Any = config(**named_fields(config, options))
+        if isinstance(self._config, ProbeConfig):
+            self._config.require_used()
         self._every, self._out, self._env, self._progress = every, out, env, progress
         self._results: dict[int, xr.Dataset] = {}
         self._failures: list[str] = []
-        self._due = 0
+        self._due = 0 if self._probe else every
+        self._meter: RolloutMeter | None = None
 
     @property
     def result(self) -> xr.Dataset:
         """The measurements so far, along `checkpoint`, with a `train_steps` coordinate."""
         if not self._results:
-            raise UsageError("nothing has been measured yet: pass the callback to model.learn")
+            mend = "train for a few episodes" if self._meter else "pass the callback to model.learn"
+            raise UsageError(f"nothing has been measured yet: {mend}")
         return _series(self._results).assign_attrs(
             {"failures": "\n".join(self._failures)} if self._failures else {}
         )
@@ -77,41 +107,65 @@ class ProbeCallback(BaseCallback):
     def _on_step(self) -> bool:
         return True
 
+    def _on_training_start(self) -> None:
+        if self._probe is None and not (self._meter and self._meter.follows(self.model)):
+            _require_plain_rollouts(self.model)
+            self._meter = RolloutMeter(self.model, self._config)
+            self._schedule()
+
     def _on_rollout_start(self) -> None:
-        if self.model.num_timesteps >= self._due:
+        if self._probe and self.model.num_timesteps >= self._due:
             self._measure()
 
+    def _on_rollout_end(self) -> None:
+        if self._meter:
+            with self._surviving(self._meter.rollouts > 0):
+                self._meter.add()
+            if self._meter.fresh and self.model.num_timesteps >= self._due:
+                self._measure()
+
     def _on_training_end(self) -> None:
-        self._measure()
+        if self._meter is None or self._meter.fresh:
+            self._measure()
+
+    def _schedule(self) -> None:
+        self._due = (self.model.num_timesteps // self._every + 1) * self._every
 
     def _measure(self) -> None:
-        steps = self.model.num_timesteps
-        self._due = (steps // self._every + 1) * self._every
-        seed = int(draw_seeds(stream(self._config.seed, "callback", steps), 1)[0])
-        try:
-            with seeded_globals(seed):
-                measured = run_probe(
-                    self._probe,
-                    self.model,
-                    self._env,
-                    config=self._config,
-                    progress=self._progress,
-                    seed=seed,
-                )
-            results = self._results | {steps: measured}
+        self._schedule()
+        with self._surviving(bool(self._results or self._meter)):
+            if self._probe:
+                measured = self._probed(self._probe)
+            else:
+                assert self._meter is not None
+                measured = self._meter.result()
+            results = self._results | {self.model.num_timesteps: measured}
             _series(results)  # One that does not line up with the others must not spoil them.
-        except Exception as error:
-            # The first measurement comes before any training, so stopping there loses nothing.
-            if not self._results:
-                raise
-            log.warning("no measurement at step %d: %s: %s", steps, type(error).__name__, error)
-            self._failures.append(f"step {steps} is left out: {error}")
-        else:
             self._results = results
+            _record(self.logger, self._name, scalars(measured, UNLOGGED), self.model.num_timesteps)
         self._save()
 
+    def _probed(self, probe: Probe[Any]) -> xr.Dataset:
+        seed = int(draw_seeds(stream(self._config.seed, "callback", self.model.num_timesteps), 1)[0])
+        with seeded_globals(seed):
+            return run_probe(
+                probe, self.model, self._env, config=self._config, progress=self._progress, seed=seed
+            )
+
+    @contextmanager
+    def _surviving(self, trained: bool) -> Iterator[None]:
+        """A failure stops the training only before any of it could be lost."""
+        try:
+            yield
+        except Exception as error:
+            if not trained:
+                raise
+            steps = self.model.num_timesteps
+            log.warning("no measurement at step %d: %s: %s", steps, type(error).__name__, error)
+            self._failures.append(f"step {steps} is left out: {error}")
+
     def _save(self) -> None:
-        if self._out is not None:
+        if self._out is not None and self._results:
             try:
                 content = store.as_netcdf(result := self.result)
                 deliver(lambda path: {path: content}, Path(self._out), True, result)
@@ -120,4 +174,40 @@ class ProbeCallback(BaseCallback):
 
 
 def _series(results: dict[int, xr.Dataset]) -> xr.Dataset:
-    return series.along_checkpoints(dict(enumerate(results.values())))
+    joined = series.along_checkpoints(dict(enumerate(results.values())))
+    for name, (text, units) in WINDOW.items() if joined.attrs["kind"] == meter.KIND else ():
+        values = [result.attrs[name] for result in results.values()]
+        joined.coords[name] = ("checkpoint", values, {"long_name": text, "units": units})
+    return joined
+
+
+def _require_plain_rollouts(model: Any) -> None:
+    buffer, name = getattr(model, "rollout_buffer", None), type(model).__name__
+    if not isinstance(buffer, RolloutBuffer):
+        raise UsageError(f"the meter reads the rollouts of PPO, A2C and TRPO, and {name} has none")
+    for attribute, kind in (("hidden_states_pi", "a recurrent policy"), ("action_masks", "action masks")):
+        if hasattr(buffer, attribute):
+            raise UsageError(f"the callback cannot meter {kind}: give {name}'s losses to a varkit.NoiseMeter")
+    if not type(model).train.__module__.startswith(LIBRARIES):
+        raise UsageError(
+            f"{name} overrides train(), so its gradient may be any: give its losses to a varkit.NoiseMeter"
+        )
+
+
+def _record(logger: Logger, probe: str, values: dict[str, float], steps: int) -> None:
+    """Write a row of its own at `steps`. What the training has recorded still waits for its own row."""
+    waiting: list[dict[str, Any]] = [logger.name_to_value, logger.name_to_count, logger.name_to_excluded]
+    held = [dict(each) for each in waiting]
+    try:
+        for each in waiting:
+            each.clear()
+        for key, value in values.items():
+            # SB3's printed table cuts long keys short, and fails if two then match.
+            printed = "/" not in key and len(probe + key) <= LONGEST_PRINTED
+            logger.record(f"varkit/{probe}/{key}", value, exclude=None if printed else ("stdout", "log"))
+        logger.record("time/total_timesteps", steps, exclude="tensorboard")
+        logger.dump(steps)
+    finally:
+        for each, entries in zip(waiting, held, strict=True):
+            each.clear()
+            each.update(entries)

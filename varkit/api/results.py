@@ -5,7 +5,9 @@ from pathlib import Path
 import xarray as xr
 
 from varkit.core.errors import UsageError
+from varkit.probes import meter
 from varkit.probes.catalog import probe_configs, probe_named
+from varkit.probes.meter.tables import tables as meter_tables
 from varkit.results import series, store
 from varkit.results.export import SUFFIXES, csv, markdown
 from varkit.results.latex import latex
@@ -15,10 +17,12 @@ from varkit.studies.summary import summary_table
 
 
 def tables_of(result: xr.Dataset) -> list[Table]:
-    """For a run, a probe, or a study's summary."""
+    """For a run, a probe, a meter, or a study's summary."""
     kind = result.attrs["kind"]
     if kind == "summary":
         return [summary_table(result)]
+    if kind == meter.KIND:
+        return meter_tables(result)
     if kind == "train":
         probed = series.probes_of(result).items()
         return [run_table(result), *(table for name, x in probed for table in _probe_tables(name, x))]
@@ -34,7 +38,7 @@ def export(result: xr.Dataset, path: str | Path) -> None:
     """Write a result for a spreadsheet or a paper.
 
     Args:
-        result: From a run, a probe, a study or `summarize`.
+        result: From a run, a probe, a meter, a study or `summarize`.
         path: A .csv file gets all of the numbers; a .md or .tex file gets the tables.
 
     Examples:

@@ -11,7 +11,9 @@ from varkit.core.errors import UsageError
 from varkit.drawing.fonts import add_fallbacks
 from varkit.drawing.style import save_figure, styled
 from varkit.plots import curves
+from varkit.probes import meter
 from varkit.probes.catalog import probe_configs, probe_named
+from varkit.probes.meter.figures import figures_of as meter_figures
 from varkit.probes.protocol import Figures
 from varkit.results import series, store
 
@@ -20,7 +22,7 @@ def plot(result: xr.Dataset, out: str | Path) -> list[Path]:
     """Write a result's figures as PNG and PDF, and return their paths.
 
     Args:
-        result: A run, a study or a probe's result.
+        result: A run, a study or the result of a probe or a meter.
         out: The folder to write in.
     """
     with styled():
@@ -33,7 +35,7 @@ def figures(result: xr.Dataset) -> dict[str, Figure]:
     """A result's matplotlib figures, by name. Each shows itself in a notebook.
 
     Args:
-        result: A run, a study or a probe's result.
+        result: A run, a study or the result of a probe or a meter.
     """
     with styled():
         drawn = {name: draw(part) for name, (draw, part) in _choices(result).items()}
@@ -55,6 +57,8 @@ def _choices(result: xr.Dataset) -> dict[str, tuple[Callable[[xr.Dataset], Figur
             {"learning-curves": curves.study_curves, "kl": partial(curves.study_curves, name="kl")},
             {},
         )
+    elif kind == meter.KIND:
+        own, probed = meter_figures(result), {}
     elif kind in probe_configs():
         probed = {str(kind): result}
     else:

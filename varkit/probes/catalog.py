@@ -17,7 +17,7 @@ BUILT_IN: dict[str, type[ProbeConfig]] = {
     "trial": TrialConfig,
 }
 """Each has a folder here, whose `probe.py` defines `PROBE`."""
-TAKEN = ("demo", "train", "report", "sweep", "study", "summary", "plot", "grid", "cells")
+TAKEN = ("demo", "train", "report", "sweep", "study", "summary", "plot", "grid", "cells", "meter")
 _registered: dict[str, "Probe[Any]"] = {}
 
 

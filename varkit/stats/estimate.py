@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike
 
 STATS = ("estimate", "se", "low", "high")
 """The labels of a result's `stat` dimension."""
-NEVER_NEGATIVE = re.compile(r"(variance(_by_\w+|_ratio)?|bias2|norm2|mse|share|noise_scale|baseline_error)$")
+NEVER_NEGATIVE = re.compile(
+    r"(variance(_ratio)?|bias2|norm2|mse|share|noise_scale|baseline_error)(_by_\w+)?$"
+)
 """The names of a result's variances, squares and ratios of them."""
 
 

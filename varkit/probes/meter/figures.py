@@ -1,0 +1,81 @@
+"""A meter's figures."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from varkit.drawing.intervals import draw_intervals
+from varkit.drawing.style import legend, panels
+from varkit.probes.protocol import Figures
+from varkit.results import store
+from varkit.results.series import is_over_training
+
+MOST_BLOCKS = 12
+LONGEST_LABEL = 28
+NOISE = {"variance": "variance", "gradient_norm2": "squared mean gradient", "noise_scale": "noise scale"}
+PAIRED = {
+    "variance_ratio": "variance, other / first",
+    "slope": "slope, other along first",
+    "difference_norm2": "distance² of the means",
+}
+
+
+def figures_of(result: xr.Dataset) -> Figures:
+    if is_over_training(result):
+        return {"noise-over-training": noise_over_training}
+    return {"noise": noise} | ({"paired-noise": paired_noise} if "variance_ratio" in result else {})
+
+
+def noise(result: xr.Dataset) -> Figure:
+    sets = {"first": "", "other": "other_"} if "other_variance" in result else {"": ""}
+    return _by_block(result, NOISE, sets)
+
+
+def paired_noise(result: xr.Dataset) -> Figure:
+    figure = _by_block(result, PAIRED, {"": ""})
+    for ax in figure.axes[:2]:
+        ax.axhline(1, color="0.4", linewidth=0.7)
+    # One barely resolved block would flatten the rest.
+    slopes = np.append(result["slope_by_block"].sel(stat="estimate"), 1)
+    slopes, (low, high) = slopes[np.isfinite(slopes)], figure.axes[1].get_ylim()
+    figure.axes[1].set_ylim(max(low, slopes.min() - 2), min(high, slopes.max() + 2))
+    return figure
+
+
+def noise_over_training(result: xr.Dataset) -> Figure:
+    figure, axes = panels(columns=3)
+    for ax, (name, text) in zip(axes[0], NOISE.items(), strict=True):
+        draw_intervals(ax, result["train_steps"].values / 1e6, {"": result[name]}, joined=True)
+        ax.set(xlabel="training (million steps)", ylabel=_label(text, result[name]))
+    return _finished(figure, result)
+
+
+def _by_block(result: xr.Dataset, columns: dict[str, str], sets: dict[str, str]) -> Figure:
+    """All the parameters, and then the blocks with the most variance, in the model's order."""
+    variances = result["variance_by_block"].sel(stat="estimate").values
+    shown = np.sort(np.argsort(-variances)[: MOST_BLOCKS * (len(variances) > 1)])
+    names = [
+        x if len(x) <= LONGEST_LABEL else f"…{x[1 - LONGEST_LABEL :]}" for x in result["block"].values[shown]
+    ]
+    figure, axes = panels(columns=3, height=2.6 + 0.05 * max(map(len, names), default=0))
+    for ax, (name, text) in zip(axes[0], columns.items(), strict=True):
+        series = {
+            label: np.vstack([result[prefix + name], result[f"{prefix}{name}_by_block"][shown]])
+            for label, prefix in sets.items()
+        }
+        draw_intervals(ax, ["all", *names], series, log=name != "slope")
+        ax.tick_params("x", labelrotation=90 * bool(names), labelrotation_mode="xtick", labelsize=7)
+        ax.set(ylabel=_label(text, result[name]))
+    some = f": the {len(shown)} noisiest of {len(variances)} blocks" * (len(variances) > MOST_BLOCKS)
+    return _finished(figure, result, some)
+
+
+def _label(text: str, variable: xr.DataArray) -> str:
+    units = variable.attrs["units"].replace("^2", "²")
+    return text if units == "1" else f"{text} ({units})"
+
+
+def _finished(figure: Figure, result: xr.Dataset, more: str = "") -> Figure:
+    figure.suptitle(f"the gradient of {store.settings_of(result)['unit']}{more}", fontsize=9)
+    legend(figure)
+    return figure

@@ -1,0 +1,175 @@
+"""From each call's two numbers to estimates with intervals."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from varkit.probes.meter import KIND
+from varkit.results import store
+from varkit.stats.estimate import Estimate
+from varkit.stats.jackknife import interval, norm_growth, ratio_interval, standard_error, totals
+
+LEAST_CALLS = 10
+GROUPS = 32
+"""Of successive calls, so that neighbours which are alike do not narrow the interval."""
+TAIL_MARGIN = 2.0
+"""An error that is proportional to the truth gives a growth of 2 se^2 / value. A sample from a heavy tail
+shows too small an error as well, so that counts double."""
+ROUNDING = 4
+"""Means that lie within this many times their type's precision of each other do not count as different."""
+MEANINGS = {
+    "variance": "variance of the gradient of {}",
+    "gradient_norm2": "squared norm of the mean gradient",
+    "noise_scale": "batch at which the variance equals the squared mean",
+    "variance_ratio": "variance of the other losses' gradient over that of the first",
+    "difference_norm2": "squared distance between the two mean gradients",
+    "slope": "slope of the other mean gradient along the first",
+}
+
+
+class Unit(NamedTuple):
+    """What a variance is of."""
+
+    name: str
+    squared: str
+    """The units of a variance."""
+    plural: str
+    """The units of a noise scale."""
+    least: int
+    """The fewest from which an interval is given."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One call's unbiased estimates, (sets, tensors). A pair's third set is its difference."""
+
+    units: int
+    variance: np.ndarray
+    norm2: np.ndarray
+    reached: np.ndarray
+    """(tensors,): whether it had a gradient."""
+    precision: float = 0.0
+    """Of the coarsest type in the calculation."""
+
+    @property
+    def paired(self) -> bool:
+        return len(self.variance) > 1
+
+
+def estimates(variance: np.ndarray, norm2: np.ndarray, units: np.ndarray, least: int) -> dict[str, Estimate]:
+    """From `variance` and `norm2`, (calls, sets, ...), and `units`, (calls,), to estimates, (...)."""
+    calls, groups = len(units), min(len(units), GROUPS)
+    starts = np.arange(groups) * calls // groups
+    counts = totals(np.diff(starts, append=calls)).reshape(-1, *[1] * (variance.ndim - 1))
+    unseen = (_shown(variance, norm2) < LEAST_CALLS) | (units.sum() < least)
+    with np.errstate(all="ignore"):  # What one call or a zero cannot give is NaN, and its limits are opened.
+        v, q = (totals(np.add.reduceat(x, starts)) / counts for x in (variance, norm2))
+        each = [_one_set(v[:, i], q[:, i], float(np.mean(1 / units))) for i in range(len(unseen))]
+        found = {name: _opened(x, unseen[0]) for name, x in each[0].items()}
+        if len(each) == 1:
+            return found
+        slope = ratio_interval((q[:, 0] + q[:, 1] - q[:, 2]) / 2, q[:, 0])
+        return (
+            found
+            | {f"other_{name}": _opened(x, unseen[1]) for name, x in each[1].items()}
+            | {
+                "variance_ratio": _opened(_ratio(v[:, 1], v[:, 0]), unseen[0] | unseen[1]),
+                "difference_norm2": _opened(each[2]["gradient_norm2"], unseen[2]),
+                "slope": _opened(slope, unseen[0] | unseen[1], -np.inf),
+            }
+        )
+
+
+def _shown(variance: np.ndarray, norm2: np.ndarray) -> np.ndarray:
+    """The calls that had a gradient other than zero."""
+    return ((variance != 0) | (norm2 != 0)).sum(axis=0)
+
+
+def _one_set(variance: np.ndarray, norm2: np.ndarray, share: float) -> dict[str, Estimate]:
+    """From replicates. A call's mean gradient has `share` of the variance."""
+    growth = np.nan_to_num(2 * TAIL_MARGIN * standard_error(variance) ** 2 / np.abs(variance[0]))
+    # The squared norm is a product of two half batches. Rare units add to it only where one falls in each,
+    # which a window may never show; the variance shows them singly.
+    rise = share * growth + norm_growth(norm2, norm2[0] + share * variance[0])
+    v, q = interval(variance, growth), interval(norm2, rise)
+    scale = _noise_scale(v, q, ratio_interval(variance, norm2).se)
+    return {"variance": v, "gradient_norm2": q, "noise_scale": scale}
+
+
+def _noise_scale(v: Estimate, q: Estimate, se: np.ndarray) -> Estimate:
+    """The two's relative distances to their limits add in squares. It is infinite where |g|^2 may be 0."""
+    value, least = v.value / q.value, np.maximum(v.low, 0)
+    low = value / np.exp(np.hypot(np.log(v.value / least), np.log(q.high / q.value)))
+    high = value * np.exp(np.hypot(np.log(v.high / v.value), np.log(q.value / q.low)))
+    return Estimate(
+        np.where(q.value > 0, value, np.inf),
+        np.where(q.value > 0, se, np.inf),
+        np.where(low > 0, low, np.where(q.high > 0, least / q.high, 0)),
+        np.where(q.low > 0, np.where(v.value > 0, high, v.high / q.low), np.inf),
+    )
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> Estimate:
+    """On the log scale, with the margin for heavy tails on both sides."""
+    logs = np.log(above / below)
+    growth = 2 * TAIL_MARGIN * standard_error(logs) ** 2
+    log = interval(logs, growth, growth)
+    ratio = log.map(np.exp)
+    return replace(ratio, se=ratio.value * log.se)
+
+
+def _opened(x: Estimate, where: np.ndarray, floor: float = 0.0) -> Estimate:
+    where = where | ~x.has_limits
+    opened = x.with_limits(np.fmin(x.value, floor), np.inf, where)
+    return replace(opened, se=np.where(where & ~(x.se > 0), np.inf, x.se))
+
+
+def dataset(
+    readings: Sequence[Reading],
+    labels: Sequence[str],
+    sizes: Sequence[int],
+    unit: Unit,
+    config: Mapping[str, Any],
+    *notes: str,
+) -> xr.Dataset:
+    """`labels` and `sizes` are each tensor's block and its number of entries."""
+    reached = np.any([x.reached for x in readings], axis=0)
+    blocks = list(dict.fromkeys(np.compress(reached, labels).tolist()))
+    members = np.column_stack([reached, np.equal.outer(np.array(labels), np.array(blocks))])
+    units = np.array([x.units for x in readings])
+    variance, norm2 = (
+        np.array([getattr(x, name) for x in readings]) @ members for name in ("variance", "norm2")
+    )
+    found = estimates(variance, norm2, units, unit.least)
+
+    variables = {}
+    for name, x in found.items():
+        plain = name.removeprefix("other_")
+        text = MEANINGS[plain].format(unit.name) + ", for the other losses" * (plain != name)
+        measure = {"noise_scale": unit.plural, "variance_ratio": "1", "slope": "1"}.get(plain, unit.squared)
+        variables[name] = x[0].variable(text, measure)
+        variables[f"{name}_by_block"] = x[1:].variable(f"{text}, within a block", measure, "block")
+
+    more: dict[str, Any] = {"calls": len(units), "batch": units.mean()}
+    if readings[0].paired:
+        size2 = (norm2 + variance / units[:, None, None])[:, :2, 0].mean()
+        rounding = (ROUNDING * max(x.precision for x in readings)) ** 2 * size2
+        more["means_differ"] = int(found["difference_norm2"][0].low > rounding)
+    if unseen := _unseen(units, int(_shown(variance, norm2)[:2, 0].min()), unit):
+        more["unseen"], notes = unseen, (unseen, *notes)
+    more |= {"parameters": int(reached @ np.array(sizes)), "notes": "\n".join(notes)}
+    attrs = store.attributes(KIND, {**config, "unit": unit.name}, 0, **more)
+    return xr.Dataset(variables, {"block": blocks}, attrs)
+
+
+def _unseen(units: np.ndarray, shown: int, unit: Unit) -> str:
+    if len(units) < LEAST_CALLS:
+        return f"Limits are open where they would rest on fewer than {LEAST_CALLS} calls."
+    if units.sum() < unit.least:
+        return f"Limits are open where they would rest on fewer than {unit.least} {unit.plural}."
+    if shown < LEAST_CALLS:
+        return f"Limits are open where fewer than {LEAST_CALLS} calls had a gradient other than zero."
+    return ""
