@@ -18,6 +18,7 @@ nav:
       - docs/glossary.md
   - Guides:
       - Agents: docs/agents.md
+      - Trials: docs/trials.md
       - docs/environments.md
       - docs/estimators.md
       - Noise meter: docs/meter.md

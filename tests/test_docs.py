@@ -91,12 +91,17 @@ def test_the_meters_page_has_every_recorded_value(run_page, tmp_path):
     assert {name.removesuffix("_by_block") for name in meter.result()} <= listed("meter.md")
 
 
-def test_the_glossary_has_every_recorded_value(tmp_path):
+def test_the_trial(run_page):
+    assert run_page("trials.md")["gain"].sel(stat="low") > 0
+
+
+def test_the_glossary_has_every_recorded_value(finished_run, tmp_path):
     problem = tabular()
     study = varkit.sweep(SMALL_RUN | {"grid": {"folds": [1, 2]}}, tmp_path, workers=1)
     terms = varkit.decompose(problem.policy, problem.name, budget=10_000)
     batches = varkit.compare(Case(problem).agent, replicates=30, n_steps=5)
-    assert {*study, *varkit.summarize(study), *terms, *batches} == listed("glossary.md")
+    trial = varkit.trial(finished_run, candidates=["folds=1"], steps=200, seeds=6)
+    assert {*study, *varkit.summarize(study), *trial, *terms, *batches} == listed("glossary.md")
 
 
 def test_the_reference_has_every_public_name():

@@ -4,7 +4,7 @@ import io
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Scaling:
         if self.scaler is not None or self.normalizer is None:
             return self.scaler or Scaler()
         frozen = Running(self.normalizer.mean, np.square(self.normalizer.std, dtype=np.float64), np.inf)
-        return Scaler(frozen, epsilon=0.0, observation_clip=cast(float, self.normalizer.clip))
+        return Scaler(frozen, epsilon=0.0, observation_clip=self.normalizer.clip)
 
     def with_inputs(self, columns: np.ndarray, silent: range = range(0)) -> "Scaling":
         """For these columns, in this order. An infinite variance keeps the `silent` ones at zero."""

@@ -30,7 +30,7 @@ class Running(NamedTuple):
 
     mean: np.ndarray
     var: np.ndarray
-    samples: float
+    samples: float | np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Scaler:
     gamma: float = 0.99
     """The discount of those sums. It is the wrapper's own, and does not follow the agent's."""
     epsilon: float = 1e-8
-    observation_clip: float = 10.0
+    observation_clip: float | np.ndarray = 10.0
     reward_clip: float = 10.0
 
 
