@@ -329,7 +329,7 @@ class TrialConfig(ForkConfig):
     steps: Budget | None = None
     """The environment steps for which each fork trains. Default: as many as the budget allows."""
     seeds: Annotated[int, Field(ge=MIN_SEEDS, le=10_000)] | None = None
-    """The fresh seeds on which the best change is confirmed. Default: about 14."""
+    """The fresh seeds on which the best change is confirmed. Default: 12 to 24, by the budget."""
 
     def __post_init__(self) -> None:
         each = self.candidates if isinstance(self.candidates, list | tuple) else [self.candidates]

@@ -10,9 +10,9 @@ from varkit.core.errors import BudgetTooSmall, UsageError
 from varkit.probes.trial.forker import Forker
 from varkit.probes.trial.forks import PLACEBO, TEST_SHARE, fork_cost, label_of
 
-SEARCH_FORKS = 24, 72
-"""The fewest forks that a search can do with, and the number that it wants, before its confirmation."""
-FRESH_SEEDS = 14
+FEWEST_SEARCH_FORKS = 24
+SEARCH_FORKS, FRESH_SEEDS, AT_BUDGET = 52, 12, 1_500_000
+"""What a trial wants up to that budget. Of a larger one, it spends part on more forks and part on longer."""
 SHORTEST = 1000
 """The fewest steps of a fork, unless the user chooses them."""
 MOST = 4
@@ -34,15 +34,18 @@ class Plan:
 def least_budget(forker: Forker, spent: int, episode_length: float) -> int:
     """For a search. The pilot's episodes stand for others, which may be longer."""
     cost = fork_cost(1.3 * max(2 * forker.batch_steps({}), SHORTEST), 1.5 * episode_length)
-    return 2 * spent + ceil(MARGIN * cost * (SEARCH_FORKS[0] + 2 * MIN_SEEDS))
+    return 2 * spent + ceil(MARGIN * cost * (FEWEST_SEARCH_FORKS + 2 * MIN_SEEDS))
 
 
 def plan_for(
     config: TrialConfig, forker: Forker, changes: Sequence[Change], spent: int, episode_length: float
 ) -> Plan:
     """Forks are as long as the budget allows. Where a batch is large they are fewer, since each needs two."""
-    rows, fresh = len(changes) + 1, config.seeds or FRESH_SEEDS
-    fewest, wanted = SEARCH_FORKS if not changes else (3 * rows, max(3, min(fresh // 2, 72 // rows)) * rows)
+    growth = min(max(config.budget / AT_BUDGET, 1) ** 0.4, 2)
+    rows, fresh = len(changes) + 1, config.seeds or round(growth * FRESH_SEEDS)
+    fewest, wanted = FEWEST_SEARCH_FORKS, round(growth * SEARCH_FORKS)
+    if changes:
+        fewest, wanted = 3 * rows, max(3, min(fresh // 2, wanted // rows)) * rows
     if len(changes) == 1:
         fewest = wanted = 0
     fewest, wanted = fewest + 2 * (config.seeds or MIN_SEEDS), wanted + 2 * fresh
@@ -52,10 +55,10 @@ def plan_for(
     budget, largest = config.budget, max(batches.values())
     if (steps := config.steps) is None:
         steps = max(int((budget - spent) / MARGIN / wanted / (1 + TEST_SHARE)), 2 * largest, SHORTEST)
-        # Where it can, the length holds whole batches of every size that may be tried.
-        units = [lcm(*batches.values()) * size for size in ((1,) if changes else (4, 1))]
-        unit = next((x for x in units if x <= 1.3 * steps), largest)
-        steps = unit * max(1, int(steps / unit + 0.3))
+        # Where it can, the length holds whole batches of every size, and for a search of a doubled one too.
+        units = [lcm(*batches.values()) * size for size in ((1,) if changes else (4, 2, 1))]
+        fitting = (x * round(steps / x) for x in units if abs(x * round(steps / x) / steps - 1) < 0.13)
+        steps = next(fitting, steps // largest * largest)
     elif steps < largest:
         label = max(batches, key=batches.__getitem__)
         raise UsageError(f"`steps=` is {steps:,}, less than one batch of {largest:,} steps ({label})")

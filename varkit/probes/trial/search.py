@@ -8,22 +8,27 @@ from varkit.config.changes import UNCHANGED, Change
 from varkit.core.errors import UsageError
 from varkit.probes.trial.forker import Forker
 from varkit.probes.trial.forks import Forks, Outcomes, label_of
+from varkit.probes.trial.knobs import STEPS
 
 FAR_NOTCHES = 1.4
 """A setting this far from its library's default is also tried there."""
-FIRST_SHARE = 0.45
+FIRST_SHARE = 0.5
 SURVIVORS, FINALISTS = 4, 3
 
 
 def search(forks: Forks, count: int) -> None:
     """Spend about `count` forks."""
     forker, steps = forks.forker, forks.steps
-    first = _possible(forker, steps, _first_candidates(forker, steps))[: count - 1]
+    defaults = _possible(forker, steps, _far_defaults(forker, steps))
+    first = _possible(forker, steps, [*defaults, *_first_turns(forker, steps)])[: count - 1]
     forks.run(first, max(1, int(FIRST_SHARE * count / (len(first) + 1) + 0.25)))
-    best = ranking(forks)
-    second = _possible(forker, steps, [*best[:2], *_variations(forker, steps, best), *best[2:SURVIVORS]])
+    best, merits = ranking(forks), _merits(forks)
+    # A library's default is a likelier cure than the next turn of a knob, so a noisy tie does not drop it.
+    spared = [change for change in best if change in defaults and merits[label_of(change)] > 0][:2]
+    second = [*best[:2], *spared, *_variations(forker, steps, best), *best[2:SURVIVORS]]
+    second = _possible(forker, steps, second)
     left = count - forks.count
-    if (second := second[: max(left // 2 - 1, 0)]) and len(second) > 1:
+    if (second := second[: max(3 * left // 8 - 1, 0)]) and len(second) > 1:
         forks.run(second, max(2, int(0.6 * left / (len(second) + 1))))
     finalists = ranking(forks)[:FINALISTS]
     if seeds := (count - forks.count) // (len(finalists) + 1):
@@ -31,15 +36,20 @@ def search(forks: Forks, count: int) -> None:
 
 
 def ranking(forks: Forks) -> list[Change]:
-    """Best first, without those that diverged. A mean over few seeds counts for less than one over many."""
+    """Best first, without those that diverged."""
+    merits = _merits(forks)
+    return [forks.changes[label] for label in sorted(merits, key=lambda label: -merits[label])]
+
+
+def _merits(forks: Forks) -> dict[str, float]:
+    """Each change's lead over unchanged. A mean over few seeds counts for less than one over many."""
     scores = {label: [_score(x) for x in by_seed.values()] for label, by_seed in forks.outcomes.items()}
-    usual = np.mean(scores.pop(UNCHANGED))
-    merits = {
+    usual = float(np.mean(scores.pop(UNCHANGED)))
+    return {
         key: (sum(x) - len(x) * usual) / (len(x) + 0.5)
         for key, x in scores.items()
         if not forks.diverged(key)
     }
-    return [forks.changes[label] for label in sorted(merits, key=lambda label: -merits[label])]
 
 
 def _score(fork: Outcomes) -> float:
@@ -48,15 +58,22 @@ def _score(fork: Outcomes) -> float:
     return float((fork.returns + last[~np.isnan(last)].sum() / 2) / (1 + (~np.isnan(last)).sum() / 2))
 
 
-def _first_candidates(forker: Forker, steps: int) -> Iterator[Change]:
-    current, knobs, defaults = forker.current(steps), forker.knobs, forker.defaults
-    for key, knob in knobs.items():
+def _far_defaults(forker: Forker, steps: int) -> Iterator[Change]:
+    current, defaults = forker.current(steps), forker.defaults
+    for key, knob in forker.knobs.items():
         if abs(knob.notches(current[key], defaults[key])) > FAR_NOTCHES:
             yield {key: defaults[key]}
     yield from forker.alternatives
-    for key, knob in knobs.items():
+
+
+def _first_turns(forker: Forker, steps: int) -> Iterator[Change]:
+    current = forker.current(steps)
+    for key, knob in forker.knobs.items():
         for direction in (1, -1):
             value = knob.turned(current[key], direction)
+            if knob is STEPS and direction > 0:
+                batches = steps // forker.batch_steps({})
+                value = current[key] * next((x for x in (4, 3, 5, 2) if batches % x == 0), 2)
             if direction * knob.notches(current[key], value) > 0.3:
                 yield {key: value}
 
