@@ -455,7 +455,7 @@ def trial(
             Default: a search.
         budget: Simulator steps to spend, all counted.
         steps: The environment steps for which each fork trains. Default: as many as the budget allows.
-        seeds: The fresh seeds on which the best change is confirmed. Default: about 14.
+        seeds: The fresh seeds on which the best change is confirmed. Default: 12 to 24, by the budget.
 
     Returns:
         Estimates along `stat`, such as `gain` by candidate. The attribute `advice` is the verdict in words,

@@ -48,7 +48,10 @@ def norm_growth(replicates: np.ndarray, raw: np.ndarray) -> np.ndarray:
 
 
 def interval(
-    replicates: np.ndarray, growth: np.ndarray | float = 0.0, fall: np.ndarray | float = 0.0
+    replicates: np.ndarray,
+    growth: np.ndarray | float = 0.0,
+    fall: np.ndarray | float = 0.0,
+    margin: float = SKEW_MARGIN,
 ) -> Estimate:
     """The estimate, with its standard error and its 95% limits.
 
@@ -61,7 +64,7 @@ def interval(
     t = stdtrit(groups - 1, 0.975)
     with np.errstate(all="ignore"):
         influence = np.where(se > 0, (replicates[1:].mean(axis=0) - replicates[1:]) / se, 0)
-        skew = SKEW_MARGIN * se * (influence**3).sum(axis=0)
+        skew = margin * se * (influence**3).sum(axis=0)
         up, down = (t * t * c / 2 for c in (np.maximum(skew, 0) + growth, np.maximum(-skew, 0) + fall))
         low, high = estimate - down - np.hypot(t * se, down), estimate + up + np.hypot(t * se, up)
     return Estimate(estimate, se, low, high)

@@ -30,6 +30,12 @@ class Plan:
     search_forks: int
     fresh_seeds: int
 
+    def seeds_left(self, spent: int, forks: int) -> int:
+        """The fresh seeds that the budget allows, once that many forks of a search have shown their cost."""
+        if not forks:
+            return self.fresh_seeds
+        return max(MIN_SEEDS, int((self.budget - spent) / (2 * MARGIN * spent / forks)))
+
 
 def least_budget(forker: Forker, spent: int, episode_length: float) -> int:
     """For a search. The pilot's episodes stand for others, which may be longer."""

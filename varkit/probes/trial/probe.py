@@ -66,7 +66,9 @@ def measure(runner: Runner, config: TrialConfig) -> xr.Dataset:
         elif plan.search_forks:
             forks.run(changes, plan.search_forks // (len(changes) + 1))
         best = ranking(forks)[:1] if forks.count else changes
-        fresh = forks.run(best, plan.fresh_seeds) if best else range(0)
+        fresh = (
+            forks.run(best, config.seeds or plan.seeds_left(runner.steps, forks.count)) if best else range(0)
+        )
     label = label_of(best[0]) if best else None
     result = trial_dataset(forks, label, fresh, start)
     notes = forker.notes(plan.steps)

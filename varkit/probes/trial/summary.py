@@ -11,6 +11,8 @@ from varkit.stats.estimate import Estimate
 from varkit.stats.jackknife import interval, totals
 from varkit.updates.forks import SPANS
 
+SKEW_MARGIN = 0.7
+"""The usual second-order correction. Returns are bounded, and gains are symmetric if a change does nothing."""
 FIGURES = {
     "kl": ("realised KL divergence of an update", "nat"),
     "clip_fraction": ("fraction of a batch whose ratio ends outside the clip range", "1"),
@@ -25,7 +27,7 @@ def mean_of(values: Sequence[float] | np.ndarray) -> Estimate:
         return Estimate(x.mean() if len(x) else np.nan, np.nan, np.nan, np.nan)
     if not np.ptp(x):
         return Estimate(x[0], 0, x[0], x[0])
-    return interval(totals(x) / totals(np.ones(len(x))))
+    return interval(totals(x) / totals(np.ones(len(x))), margin=SKEW_MARGIN)
 
 
 def trial_dataset(forks: Forks, best: str | None, fresh: range, start: np.ndarray) -> xr.Dataset:
