@@ -12,7 +12,7 @@ from varkit.stats.jackknife import interval, totals
 from varkit.updates.forks import SPANS
 
 SKEW_MARGIN = 0.7
-"""The usual second-order correction. Returns are bounded, and gains are symmetric if a change does nothing."""
+"""The usual correction. Returns are bounded, and the gains of a change that does nothing are symmetric."""
 FIGURES = {
     "kl": ("realised KL divergence of an update", "nat"),
     "clip_fraction": ("fraction of a batch whose ratio ends outside the clip range", "1"),
