@@ -51,7 +51,7 @@ def test_a_nearly_deterministic_policy_matches_the_exact_values(name):
 
 @pytest.mark.parametrize("module", [branching, shard.exploring])
 def test_the_comparison_fails_if_rare_actions_are_not_weighted_back(monkeypatch, module):
-    monkeypatch.setattr(module, "ratios", lambda logits, drawn_from, actions: np.ones(actions.shape))
+    monkeypatch.setattr(module, "ratios", lambda family, logits, drawn_from, actions: np.ones(actions.shape))
     case = Case(habit(gap=6, horizon=10))
     assert errors(case, case.decompose(budget=100_000))["variance"] > LIMIT
 
