@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from tests.simulators.common import Still, draw, follow, gym_make
 from tests.simulators.test_make import assert_same_episode
 from varkit.core.errors import UsageError
+from varkit.core.importing import WorkingFolder, import_named
 from varkit.problems import tabular
 from varkit.simulators import EnvSpec, make_simulator
 from varkit.simulators.general.simulator import GeneralSimulator
@@ -65,6 +66,7 @@ def test_each_copy_has_its_own_lists_and_a_swallowed_misspelling_gets_a_note():
     def lenient(size=3, **others):
         return Still()
 
+    assert not make_simulator(EnvSpec(factory=lenient, arguments={"size": "auto"}, horizon=3)).notes
     (note,) = make_simulator(EnvSpec(factory=lenient, arguments={"szie": 4}, horizon=3)).notes
     assert "'szie', and may have ignored it. Did you mean 'size'?" in note
 
@@ -78,7 +80,10 @@ def test_each_copy_has_its_own_lists_and_a_swallowed_misspelling_gets_a_note():
         ("varkit/RllabHopper-v0", {"ctrl_cost_weight": 1}, "no argument 'ctrl_cost_weight'"),
         ("varkit/Cliff-v0", {"fallcost": 1}, "did you mean 'fall_cost'"),
         ("varkit/Cliff-v0", {"horizon": 0}, "horizon must be a positive"),
-        ("FrozenLake-v1", {"map_name": "9x9"}, "cannot be made with map_name='9x9': KeyError"),
+        ("FrozenLake-v1", {"map_name": "9x9"}, "fails with map_name='9x9': KeyError"),
+        ("FrozenLake-v1", {"is_slippery": "No"}, "the text 'No', where FrozenLake-v1 takes true or false"),
+        ("Pendulum-v1", {"g": "3.7"}, "the text '3.7', where Pendulum-v1 takes a number"),
+        ("Pendulum-v1", {"g": "heavy"}, "Pendulum-v1 fails with g='heavy': TypeError"),
         ("CartPole-v1", {"max_episode_steps": 0.5}, "max_episode_steps=` must be"),
         (Still, {"size": 1}, "Still takes no argument 'size'.*it takes none"),
         (Still, ["size"], "must map the names"),
@@ -124,3 +129,16 @@ def test_the_working_folder_is_searched_only_for_a_module_that_it_holds(working_
     make_simulator("gymnasium.envs.classic_control:CartPole-v1")
     assert str(working_folder) not in sys.path
     assert make_simulator("tasks.maze:own-v0", horizon=3).name == "Own-v0"
+
+
+def test_a_worker_does_not_take_another_folders_module(working_folder):
+    for name in "ab":
+        (working_folder / name).mkdir()
+        (working_folder / name / "twin.py").write_text(f"NAME = {name!r}")
+    with WorkingFolder(str(working_folder / "a"), on_path=False).searched():
+        assert import_named("twin", "twin:Own-v0").NAME == "a"
+    with (
+        WorkingFolder(str(working_folder / "b"), False).searched(),
+        pytest.raises(UsageError, match="Restart"),
+    ):
+        import_named("twin", "twin:Own-v0")

@@ -24,19 +24,24 @@ def import_named(module: str, whole: str) -> ModuleType:
             "such as tasks.maze for tasks/maze.py"
         )
     folder = _WORKING_FOLDER.get() or str(Path.cwd())
-    if module not in sys.modules:
-        importlib.invalidate_caches()
-        if folder not in sys.path and PathFinder.find_spec(module.partition(".")[0], [folder]):
-            # It stays, since the module may import its neighbours later.
-            sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    near = PathFinder.find_spec(module.partition(".")[0], [folder])
+    if near and module not in sys.modules and folder not in sys.path:
+        sys.path.insert(0, folder)  # It stays, since the module may import its neighbours later.
     try:
-        return importlib.import_module(module)
+        imported = importlib.import_module(module)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             cause = f"there is no such module in {folder}, and none is installed"
         else:
             cause = fault_of(error)
         raise UsageError(f"cannot import {module!r} for {whole!r}: {cause}") from error
+    # A worker may have served another folder, whose module of this name is another task.
+    if _WORKING_FOLDER.get() and near and near.origin:
+        loaded = getattr(sys.modules[near.name], "__file__", None)
+        if not (loaded and Path(loaded).resolve() == Path(near.origin).resolve()):
+            raise UsageError(f"cannot import {near.origin}: a worker holds {loaded} by that name. Restart it")
+    return imported
 
 
 def fault_of(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from gymnasium.envs import registration
 
 from varkit.config.settings import TrainConfig
+from varkit.config.validation import from_text
 from varkit.core.errors import UsageError
 from varkit.core.importing import fault_of
 
@@ -75,7 +76,25 @@ def explained(name: str, maker: Any, arguments: Mapping[str, Any]) -> Iterator[N
             raise UsageError(
                 f"{name} takes no argument {key!r}, which `env_kwargs=` gives; {hint}"
             ) from error
-        raise UsageError(f"{name} cannot be made with {listing(arguments)}: {fault_of(cause)}") from error
+        raise UsageError(f"{name} fails with {listing(arguments)}: {fault_of(cause)}") from error
+
+
+def text_for_numbers(name: str, maker: Any, arguments: Mapping[str, Any]) -> list[str]:
+    """The keys that give text where the default is a number or a flag. Some take a word such as "auto".
+
+    Text that spells a number or a flag is refused: "no" would count as true, and "7" would never equal 7.
+    """
+    rows = _signatures(maker)[::-1] if arguments else []
+    defaults = {x.name: x.default for row in rows for x in row}
+    keys = [
+        k for k, x in arguments.items() if isinstance(x, str) and isinstance(defaults.get(k), int | float)
+    ]
+    for key in keys:
+        text, is_flag = arguments[key], isinstance(defaults[key], bool)
+        if not isinstance(from_text(text), str) or (is_flag and text.lower() in ("no", "n", "off", "f")):
+            wanted = "true or false" if is_flag else "a number"
+            raise UsageError(f"`env_kwargs=` gives {key} the text {text!r}, where {name} takes {wanted}")
+    return keys
 
 
 def doubts(name: str, maker: Any, arguments: Mapping[str, Any]) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """From what the user names to the simulator that fits it."""
 
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from gymnasium.envs import registration
 from varkit.core.errors import UsageError
 from varkit.core.importing import fault_of
 from varkit.core.registry import PROBLEMS
-from varkit.simulators.arguments import doubts, explained, unshared
+from varkit.simulators.arguments import doubts, explained, text_for_numbers, unshared
 from varkit.simulators.classic.choice import classic_or
 from varkit.simulators.general.global_noise import seeded_globals
 from varkit.simulators.general.simulator import GeneralSimulator, wrapper_limit
@@ -138,11 +139,17 @@ def _from_factory(factory: Factory, spec: EnvSpec, maker: Any, limit: int | None
         with quiet_loading(), seeded_globals(seed), explained(called, maker, spec.arguments):
             return build()
 
+    worded = text_for_numbers(called, maker, spec.arguments)
     first = make()
     if not isinstance(first, gymnasium.Env):
         if is_simulator(first):
             return first
         raise UsageError(f"the env function must return a gymnasium.Env or a Simulator, not {first!r}")
+    if worded:  # Such an argument is seldom used before the first step.
+        with seeded_globals(0), explained(called, maker, spec.arguments), closing(make()) as spare:
+            spare.reset(seed=0)
+            spare.action_space.seed(0)
+            spare.step(spare.action_space.sample())
     entry = first.unwrapped.spec
     name = entry.id if entry else type(first.unwrapped).__name__
     simulator = GeneralSimulator(name, make, first, _within(name, spec.horizon, wrapper_limit(first, limit)))
