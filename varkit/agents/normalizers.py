@@ -136,7 +136,7 @@ def _last_inputs(observations: Any, statistics: dict[str | None, Running], scale
 def _over_parts(scaler: Scaler, statistics: dict[str | None, Running], parts: tuple[Part, ...]) -> Scaler:
     """Entries that are left alone get frozen statistics that do nothing, and no clip."""
 
-    def by_column(values: list[float]) -> Any:
+    def by_column(values: list[Any]) -> Any:
         return values[0] if len(set(values)) == 1 else np.repeat(values, [part.size for part in parts])
 
     blocks = [
