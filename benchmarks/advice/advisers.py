@@ -4,13 +4,16 @@ from functools import partial
 from time import process_time
 from typing import Any
 
+import gymnasium
+
 import varkit
 from benchmarks.advice.judge import Trainee
 from benchmarks.advice.rivals import by_squared_error, random_search
 from benchmarks.keeping import Job, digest
 from benchmarks.peer import MODEL, Settings
 
-BUDGET = 2_000_000
+BUDGET, MUJOCO_BUDGET = 2_000_000, 3_000_000
+"""Episodes of 1,000 steps leave a trial too little of the first."""
 FORK_STEPS = 16_384
 """For the judge, until a report has given its own."""
 SEARCH_TIME = 2
@@ -24,9 +27,10 @@ def report(trainee: Trainee) -> Job:
 
 def _report(trainee: Trainee) -> dict[str, Any]:
     case, folder, make = trainee.case, trainee.folder, varkit.report  # Its imports are not timed.
+    budget = MUJOCO_BUDGET if "mujoco" in str(gymnasium.spec(case.base.env).entry_point) else BUDGET
     started = process_time()
     page = make(
-        folder / MODEL, case.base.env, budget=BUDGET, threads=1, out=folder / "report.html", overwrite=True
+        folder / MODEL, case.base.env, budget=budget, threads=1, out=folder / "report.html", overwrite=True
     )
     return {
         "seconds": process_time() - started,

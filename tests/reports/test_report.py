@@ -58,7 +58,7 @@ def test_a_gain_of_rounding_errors_is_called_nothing(report):
 def test_a_bare_policy_gets_no_advice(report):
     assert (report.recommendation, report.trial) == ({}, None)
     assert "nothing could be tried" in report.verdict and "bare policy" in report.verdict
-    assert all("no advice" in answer.sentence for answer in report.answers[3:5])
+    assert all("not advice" in answer.sentence for answer in report.answers[3:5])
 
 
 def test_the_page_leads_with_a_confirmed_change_that_sb3_takes_as_it_is(tmp_path):
@@ -68,7 +68,7 @@ def test_the_page_leads_with_a_confirmed_change_that_sb3_takes_as_it_is(tmp_path
     assert result.trial["gain"].sel(stat="low")[result.trial["confirmed"]].item() > 0
     assert result.verdict.startswith("Set ") and "(now 1e-06)" in result.verdict
     assert result.html.index("PPO.load(path, env, ") < result.html.index("<img") < result.html.index("<h2")
-    assert all(re.search("no advice|follow the verdict", x.sentence) for x in result.answers[3:5])
+    assert all(re.search("not advice|follow the verdict", x.sentence) for x in result.answers[3:5])
     assert [varkit.load(x).attrs["kind"] for x in result.paths[1:]] == ["decompose", "compare", "trial"]
     assert sum(x.attrs["simulator_steps"] for x in (result.terms, result.batches, result.trial)) <= 200_000
     model = PPO.load(path, gymnasium.make(TASK), **result.recommendation)

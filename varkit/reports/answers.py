@@ -17,7 +17,7 @@ from varkit.results.tables import Table
 from varkit.stats.estimate import Estimate
 
 USEFUL_COSINE = 0.5
-ROUNDING = 1e-12
+ROUNDING, SLIGHT = 1e-12, 0.05
 SOURCES = {"trajectory": "trajectories", "action": "actions", "state": "states"}
 BASELINES = {
     "critic": "the agent's critic",
@@ -114,7 +114,7 @@ def critic(evidence: Evidence) -> Answer:
     elif not first.resolved:
         sentence = f"Cannot tell: it removes {span(first)} of the variance. {evidence.budget_for(first)}"
     else:
-        verdict = "Yes" if first.positive else "No, it does harm"
+        verdict = "No, it does harm" if first.negative else "Yes" if first.high > SLIGHT else "Barely"
         sentence = f"{verdict}: against no baseline, it removes {share(first)} of the variance."
     if further:
         gains = [f"{key} would remove {share(x)}" for key, x in further.items()]

@@ -46,8 +46,13 @@ class Evidence:
 
     @property
     def notes(self) -> list[str]:
-        said = [x.attrs["notes"].splitlines() for x in self.datasets.values()]
+        said = [x.attrs["notes"].splitlines() for x in (self.terms, self.batches) if x is not None]
         return list(dict.fromkeys(chain(*said, self.assumptions)))
+
+    @property
+    def trial_notes(self) -> list[str]:
+        said = [] if self.trial is None else self.trial.attrs["notes"].splitlines()
+        return [note for note in said if note not in self.notes]
 
     @cached_property
     def per_step(self) -> xr.Dataset:

@@ -36,6 +36,8 @@ TRIAL_SHARE, USUAL_TRIAL = 0.75, TrialConfig.budget
 """The trial gets this share, up to its own default budget. Of a larger budget it gets half."""
 TERMS_SHARE = 0.5
 """Of what the trial leaves."""
+LEAN = 1.25
+"""Beside a trial, the other two probes get at least this many times what the comparison needs."""
 WANTED_REPLICATES = 200
 OVERHEAD = 1.15
 """The comparison's pilot and the fit of its reference, as a factor on its batches."""
@@ -58,7 +60,7 @@ def gather(agent: Agent, config: ReportConfig, site: Site) -> Evidence:
     budget = config.budget or explaining + max(least, USUAL_TRIAL * bool(least))
     if config.budget:
         share = max(least, min(TRIAL_SHARE * budget, max(USUAL_TRIAL, budget / 2))) if least else 0
-        explaining = int(max(budget - share, needed / TERMS_SHARE))
+        explaining = int(max(budget - share, LEAN * needed))
         explaining = budget if budget - explaining < least else explaining
     if no_trial:
         log.info("nothing can be tried: %s", no_trial)
@@ -72,7 +74,7 @@ def gather(agent: Agent, config: ReportConfig, site: Site) -> Evidence:
     if no_trial:
         return replace(evidence, no_trial=no_trial)
     if (left := budget - len(pilot) - evidence.steps) < least:
-        enough = in_millions(1.1 * (least + max(needed / TERMS_SHARE, (1 - TRIAL_SHARE) * (least + budget))))
+        enough = in_millions(1.1 * (least + max(LEAN * needed, (1 - TRIAL_SHARE) * (least + budget))))
         return replace(evidence, no_trial=f"a trial of this agent needs a budget of about {enough}")
     return replace(evidence, trial=run(TRIAL, trained_on, replace(forking, budget=left), site))
 

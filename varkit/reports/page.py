@@ -126,6 +126,7 @@ def _write(evidence: Evidence, page: Path, overwrite: bool, wording: Callable[[s
             sections=list(zip(given, images, strict=True)),
             outcome=tried.get("verdict", "unknown"),
             code=tried.get("code"),
+            trial_notes=evidence.trial_notes,
             why=verdict.why(evidence),
             settings=evidence.settings,
             episode_return=measured,

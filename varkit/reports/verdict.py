@@ -43,7 +43,7 @@ def why(evidence: Evidence) -> str:
     for name, row in rows.items():
         kl, clipped, error = (float(row[x]) for x in ("kl", "clip_fraction", "critic_error"))
         parts = [f"an update moves the policy by a KL of {number(kl)}"]
-        parts += [f"clips {percent(clipped)} of its batch"] * (clipped >= 0)
+        parts += [f"{percent(clipped)} of the batch is clipped"] * (clipped >= 0)
         parts += [f"the critic's error is {percent(error)} of its targets' variance"] * (error >= 0)
         sentences.append(f"{name}, {', '.join(parts[:-1])}{', and ' * (len(parts) > 1)}{parts[-1]}.")
     if "unseen" not in evidence.batches.attrs:
@@ -59,12 +59,12 @@ def why(evidence: Evidence) -> str:
 def in_the_trial(evidence: Evidence, keys: Collection[str]) -> str:
     """Ends an answer about the gradient's error, which would otherwise read as advice."""
     if evidence.trial is None:
-        return "That is the gradient's error, and no advice: only a trial shows what learns faster."
+        return "That is the gradient's error, and not advice: only a trial shows what learns faster."
     if chosen := [f"{key}={x}" for key, x in evidence.recommendation.items() if key in keys]:
         return f"For learning, follow the verdict: at equal environment steps it sets {chosen[0]}."
     tried = _tried(evidence.trial, keys)
     outcome = f"the trial tried {' and '.join(tried)}, and" if tried else "the trial"
-    return f"That is no advice: at equal environment steps, {outcome} confirmed no change of it."
+    return f"That is not advice: at equal environment steps, {outcome} confirmed no change of it."
 
 
 def _tried(trial: xr.Dataset, keys: Collection[str]) -> list[str]:

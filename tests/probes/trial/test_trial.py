@@ -188,6 +188,14 @@ def test_a_run_is_forked_with_other_folds_and_estimators(tmp_path):
             varkit.trial(tmp_path, candidates=[text])
 
 
+def test_a_runs_line_to_paste_names_the_task_that_was_tried(tmp_path):
+    varkit.train(
+        env="Pendulum-v1", env_kwargs={"g": 2.0}, horizon=5, iterations=1, batch_steps=20, out=tmp_path
+    )
+    forker = probe.forker_of(varkit.load_agent(tmp_path, env_kwargs={"g": 3.0}), varkit.TrialConfig())
+    assert "env_kwargs={'g': 3.0}" in forker.code({"folds": 2}, 100)
+
+
 def test_a_runs_forks_learn_only_from_their_own_steps(finished_run):
     agent = varkit.load_agent(finished_run)
     forker, simulator = (

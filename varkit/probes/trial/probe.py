@@ -72,8 +72,6 @@ def measure(runner: Runner, config: TrialConfig) -> xr.Dataset:
     label = label_of(best[0]) if best else None
     result = trial_dataset(forks, label, fresh, start)
     notes = forker.notes(plan.steps)
-    if len(forks.changes) > 2:
-        notes.append("The best of many looks better than it is, so quote only the gain on fresh seeds.")
     settings = forker.current(plan.steps)
     own = {key: settings[key] for key in ("gamma", "gae_lambda")}
     attributes = runner.attributes(config, *notes, budget=plan.budget, unchanged=settings, **own)

@@ -19,7 +19,7 @@ from varkit.estimators.catalog import KEYS, layer_sizes
 from varkit.estimators.unused import Unused, require_used, unused_by_estimator
 from varkit.policies import MLPPolicy
 from varkit.probes.trial.knobs import KNOBS, Knob
-from varkit.simulators import Simulator
+from varkit.simulators import EnvSpec, Simulator
 from varkit.simulators.protocol import baseline_horizon
 from varkit.updates import Iterate, batch_episodes, build_rule, iterates
 from varkit.updates.catalog import RULE_KEYS, learning_rate_of, unused_by_rule
@@ -38,6 +38,7 @@ def _unused(config: TrainConfig) -> dict[str, Unused]:
 class RunForker:
     start: Iterate
     trained_with: TrainConfig
+    task: EnvSpec
     given: Change
 
     @classmethod
@@ -48,7 +49,12 @@ class RunForker:
             raise UsageError("a varkit run's batches are whole episodes: give batch_steps with `settings=`")
         own = {key: x for key in ("gamma", "gae_lambda") if (x := getattr(config, key)) is not None}
         plain = Iterate(**{x.name: getattr(start, x.name) for x in fields(Iterate)})
-        forker = cls(replace(plain, policy=agent.policy, estimator=agent.estimator), agent.training, {})
+        forker = cls(
+            replace(plain, policy=agent.policy, estimator=agent.estimator),
+            agent.training,
+            EnvSpec.of(agent.spec, config.horizon),
+            {},
+        )
         return replace(forker, given=forker.checked(change_of([*config.settings, own])))
 
     def _config(self, change: Change, **more: Any) -> TrainConfig:
@@ -157,7 +163,12 @@ class RunForker:
         config = self._config(change)
         usual, unused = TrainConfig(preset=config.preset, algo=config.algo), _unused(config)
         keys = [x.name for x in fields(config) if x.name not in unused and x.name != "threads"]
-        values = {key: getattr(config, key) for key in keys}
+        task = {
+            "env": self.task.id or FACTORY,
+            "horizon": self.task.horizon,
+            "env_kwargs": dict(self.task.arguments),
+        }
+        values = {key: getattr(config, key) for key in keys} | task
         named = ["env", *["algo"] * (config.algo != "trpo"), *["preset"] * (config.preset != "default")]
         given = {key: x for key, x in values.items() if key in (*named, *change) or x != getattr(usual, key)}
         arguments = (f"{key}={'make_env' if x == FACTORY else repr(x)}" for key, x in given.items())

@@ -37,7 +37,8 @@ def gains(result: xr.Dataset) -> Table:
             ]
         )
     header = ["change", "gain", "seeds", "return", "KL", "clipped", "critic's error"]
-    return Table(f"Forks of {int(result.attrs['fork_steps']):,} steps", header, rows)
+    title = f"Forks of {int(result.attrs['fork_steps']):,} steps"
+    return Table(title + ". Quote only the gain on fresh seeds" * (len(rows) > 2), header, rows)
 
 
 def tables(result: xr.Dataset) -> list[Table]:

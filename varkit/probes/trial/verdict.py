@@ -38,7 +38,8 @@ def verdict_of(result: xr.Dataset, forks: Forks, best: str | None) -> dict[str, 
             verdict, advice = "keep", f"Keep your settings: {subject} made a fork diverge."
         elif gain.positive:
             verdict, recommendation = "change", {**forker.given, **change}
-            parts = " and ".join(f"{text} (now {forker.now(key, steps)})" for key, text in words.items())
+            *others, last = (f"{text} (now {forker.now(key, steps)})" for key, text in words.items())
+            parts = f"{', '.join(others)} and {last}" if others else last
             advice = f"Set {parts}. Over {steps:,} steps that gained {gained}."
         elif gain.high <= max(SMALL_AGAINST_RETURN * abs(usual), SMALL_AGAINST_PROGRESS * progress):
             bound = f" by more than {number(float(gain.high))}" if gain.high > 0 else ""
