@@ -19,6 +19,7 @@ nav:
   - Guides:
       - Agents: docs/agents.md
       - Trials: docs/trials.md
+      - docs/policies.md
       - docs/environments.md
       - docs/estimators.md
       - Noise meter: docs/meter.md

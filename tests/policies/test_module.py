@@ -406,3 +406,16 @@ def test_an_agent_may_hold_a_module():
     assert (agent.name, agent.gamma, len(agent.policy.parameters)) == ("own", 0.5, 42)
     with pytest.raises(varkit.UsageError, match="TorchPolicy"):
         as_agent(global_policy, "CartPole-v1")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_layer_is_copied_with_its_parameters():
+    assert_products(case := Case(over(torch.jit.script(mlp()))), *wrapped(case))
+
+
+def test_a_trained_continuous_cleanrl_agent_is_not_run_without_its_normaliser():
+    agent = CleanRL(continuous=True)
+    with pytest.raises(varkit.UsageError, match="NormalizeObservation"):
+        as_agent(agent, "Pendulum-v1")
+    values = as_agent(varkit.TorchPolicy(agent), "Pendulum-v1").critic(X, np.zeros(len(X)))
+    assert values == pytest.approx(agent.critic(torch.tensor(X))[:, 0].tolist())

@@ -85,6 +85,7 @@ def _adopted(agent: Agent, horizon: int | None) -> Agent:
 
     if agent.env is None:
         raise UsageError("a torch module names no environment: give one with `env=`")
+    _require_normalizer(agent)
     with serial_blas(), closing(make_simulator(agent.spec, horizon=horizon)) as simulator:
         spaces = getattr(simulator, "observation_space", None), simulator.action_space
         policy = ModulePolicy.wrap(agent.policy, simulator.reset(np.arange(TRIAL_EPISODES)), *spaces)
@@ -96,3 +97,16 @@ def _adopted(agent: Agent, horizon: int | None) -> Agent:
     return replace(
         agent, policy=policy, critic=agent.critic or policy.critic, notes=agent.notes + policy.notes
     )
+
+
+def _require_normalizer(agent: Agent) -> None:
+    """An env function may add the wrappers itself, and a log deviation that is still 0 is untrained."""
+    log_std = getattr(agent.policy, "actor_logstd", None)
+    bare = agent.spec.id and not agent.spec.id.lower().startswith("varkit/")
+    if bare and log_std is not None and log_std.any() and hasattr(agent.policy, "get_action_and_value"):
+        raise UsageError(
+            "CleanRL's continuous script trains behind NormalizeObservation and NormalizeReward, and the "
+            f"agent holds neither. On a bare {agent.spec.id} it would be another policy: apply their "
+            "statistics in a function, and pass `varkit.TorchPolicy(function, agent)`. If it was trained "
+            "without them, pass `varkit.TorchPolicy(agent)`"
+        )

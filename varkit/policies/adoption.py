@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 from warnings import catch_warnings
 
@@ -210,7 +211,7 @@ def _checked(call: Call, x: Tensor) -> tuple[Call, Family, Tensor]:
             try:
                 call.distribution(first)
             except NoDistribution:
-                call = Call(call.copy, call.form, call.method, True, call.batched)
+                call = replace(call, draws=True)
             with torch.enable_grad():
                 alone = map(call.distribution, x[:: 1 + len(x) // 16].split(1))
                 family = family_for(call.distribution(first), alone)
@@ -356,7 +357,7 @@ def _notes(call: Call, action_space: spaces.Space | None, switched: list[str]) -
     if call.method == CLEANRL and isinstance(action_space, spaces.Box):
         notes.append(
             "The agent acts on the environment's observations as they come, and its values are taken to be "
-            "in the environment's reward units. CleanRL's continuous script normalises both: if this agent "
-            "was trained so, the environment needs those wrappers, with their statistics frozen."
+            "in the environment's reward units. That holds only if it was trained so: CleanRL's continuous "
+            "script normalises both."
         )
     return tuple(notes)

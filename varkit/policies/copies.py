@@ -43,10 +43,11 @@ class Copy:
     def of(cls, function: Callable[..., Any], tensors: dict[str, Tensor]) -> "Copy":
         memo: Memo = {}
         try:
-            with recording(), _CutGraphs() as cut:
+            with torch.inference_mode(False), torch.no_grad(), _CutGraphs() as cut:
                 function = (
                     _rebound(function, memo) if type(function) is FunctionType else deepcopy(function, memo)
                 )
+                _pair_scripted(memo)
                 tensors = deepcopy(tensors, memo)
                 for module in _of_type(nn.Module, memo):
                     vars(module).update(
@@ -110,6 +111,14 @@ class _CutGraphs(TorchFunctionMode):
 
 def _of_type(kind: type, memo: Memo) -> list[Any]:
     return [value for value in memo.values() if isinstance(value, kind)]
+
+
+def _pair_scripted(memo: Memo) -> None:
+    """TorchScript copies its parameters without telling the memo."""
+    for original in memo.get(id(memo), []).copy():
+        if isinstance(original, torch.jit.ScriptModule):
+            for old, new in zip(original.parameters(), memo[id(original)].parameters(), strict=True):
+                memo[id(old)] = new.requires_grad_(old.requires_grad)
 
 
 def _is_local(value: object) -> bool:
