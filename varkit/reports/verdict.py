@@ -44,7 +44,7 @@ def why(evidence: Evidence) -> str:
         kl, clipped, error = (float(row[x]) for x in ("kl", "clip_fraction", "critic_error"))
         parts = [f"an update moves the policy by a KL of {number(kl)}"]
         parts += [f"{percent(clipped)} of the batch is clipped"] * (clipped >= 0)
-        parts += [f"the critic's error is {percent(error)} of its targets' variance"] * (error >= 0)
+        parts += [f"the critic's error is {number(100 * error)}% of its targets' variance"] * (error >= 0)
         sentences.append(f"{name}, {', '.join(parts[:-1])}{', and ' * (len(parts) > 1)}{parts[-1]}.")
     if "unseen" not in evidence.batches.attrs:
         scale, batch = Estimate.of(evidence.own["gae_noise_scale"]), evidence.settings["batch_steps"]

@@ -23,6 +23,7 @@ class Planted:
 
     gain: object
     noise: float = 1.0
+    finishes: bool = True
     given, alternatives, defaults = {}, (), CURRENT
     knobs = {key: KNOBS[key] for key in CURRENT}  # noqa: RUF012
 
@@ -31,7 +32,8 @@ class Planted:
         for change, seed in forks:
             rng = np.random.default_rng([seed, *repr(change).encode()])
             mean = self.gain(CURRENT | change) + self.noise * (1 - rng.exponential())
-            trained.append(Trained(UNIT_GAUSSIAN.with_parameters([0, mean, -5]), Log(steps)))
+            log = Log(steps, [(0, mean, 1)] * self.finishes)
+            trained.append(Trained(UNIT_GAUSSIAN.with_parameters([0, mean, -5]), log))
         return trained
 
     def current(self, steps):
@@ -100,6 +102,11 @@ def test_without_a_confirmed_gain_nothing_is_recommended(monkeypatch, level, los
     result = trial(monkeypatch, forker, candidates=["n_epochs=1"])
     assert (result.attrs["verdict"], result.attrs["recommendation"]) == (verdict, "{}")
     assert words in result.attrs["advice"]
+
+
+def test_forks_that_finish_no_episode_cannot_rule_a_gain_out(monkeypatch):
+    forker = Planted(lambda _: 100.0, finishes=False)
+    assert trial(monkeypatch, forker, candidates=["n_epochs=1"]).attrs["verdict"] == "unknown"
 
 
 @given(st.sampled_from(sorted(KNOBS)), st.floats(0, 1), st.sampled_from([-1, -0.5, 0.75, 1]))

@@ -26,7 +26,7 @@ def gains(result: xr.Dataset) -> Table:
             ("episode_return", number),
             ("kl", number),
             ("clip_fraction", percent),
-            ("critic_error", percent),
+            ("critic_error", lambda x: f"{number(100 * x)}%"),
         ]
         rows.append(
             [

@@ -30,6 +30,7 @@ def verdict_of(result: xr.Dataset, forks: Forks, best: str | None) -> dict[str, 
         gain, change = Estimate.of(result["gain"].sel(candidate=best)), forks.changes[best]
         usual = float(result["episode_return"].sel(candidate=UNCHANGED, stat="estimate"))
         progress = usual - float(result["start_return"].sel(stat="estimate"))
+        small = max(SMALL_AGAINST_RETURN * abs(usual), SMALL_AGAINST_PROGRESS * progress)
         words = {key: f"{key}={x}" for key, x in change.items()}
         gained, tried = f"{show(gain, may_be_zero=True)} of return on fresh seeds", len(forks.changes) - 1
         subject = ", ".join(words.values())
@@ -41,7 +42,7 @@ def verdict_of(result: xr.Dataset, forks: Forks, best: str | None) -> dict[str, 
             *others, last = (f"{text} (now {forker.now(key, steps)})" for key, text in words.items())
             parts = f"{', '.join(others)} and {last}" if others else last
             advice = f"Set {parts}. Over {steps:,} steps that gained {gained}."
-        elif gain.high <= max(SMALL_AGAINST_RETURN * abs(usual), SMALL_AGAINST_PROGRESS * progress):
+        elif gain.high <= small and _could_show_a_gain(result, gain):
             bound = f" by more than {number(float(gain.high))}" if gain.high > 0 else ""
             advice = (
                 f"Keep your settings: nothing tried was shown to do better{bound}. Over {steps:,} steps, "
@@ -54,3 +55,10 @@ def verdict_of(result: xr.Dataset, forks: Forks, best: str | None) -> dict[str, 
             )
     code = forker.code(recommendation, steps) if recommendation else ""
     return {"verdict": verdict, "advice": advice, "recommendation": json.dumps(recommendation), "code": code}
+
+
+def _could_show_a_gain(result: xr.Dataset, gain: Estimate) -> bool:
+    """Not if no stream reached the end of an episode, or if only the search ever found a rare reward."""
+    unchanged = result.sel(candidate=UNCHANGED, stat="estimate")
+    is_best = unchanged["episode_return"] >= result["fork_return"].max()
+    return bool(unchanged["training_return"].notnull().any() and (gain.se > 0 or gain.negative or is_best))
