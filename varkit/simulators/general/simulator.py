@@ -22,6 +22,7 @@ from varkit.simulators.general.outcomes import plain_outcome
 from varkit.simulators.general.restoring import RestoreTrial
 from varkit.simulators.general.samples import Player
 from varkit.simulators.mujoco.physics import describe_fault, in_range
+from varkit.simulators.mujoco.timer import untimed
 from varkit.simulators.protocol import NotRestorable, Transition
 from varkit.simulators.spaces import ActionSpace, check_spaces, flat_dtype, flat_observations, native_actions
 
@@ -226,7 +227,8 @@ class GeneralSimulator:
         # The history gets its own copy, because an environment may write into its action.
         for slot, record in zip(numbers, list(native.copy()), strict=True):
             histories[slot].append(record)
-        outcomes = self._advance(numbers, list(native))
+        with untimed() if instances[0].physics else nullcontext():
+            outcomes = self._advance(numbers, list(native))
         elapsed[slots] += 1
         self.steps += len(numbers)
         if instances[0].physics and self._is_broken(numbers):

@@ -12,6 +12,7 @@ from mujoco.batch import SimulationError
 from varkit.core.errors import RunError
 from varkit.simulators.mujoco.physics import describe_fault, in_range, quiet_loading
 from varkit.simulators.mujoco.task import MujocoTask
+from varkit.simulators.mujoco.timer import untimed
 from varkit.simulators.protocol import Transition
 from varkit.simulators.spaces import ActionSpace
 
@@ -98,7 +99,8 @@ class BatchedSimulator:
         actions = np.minimum(np.maximum(actions, self._low, dtype=np.float32, order="C"), self._high)
         self._controls[rows] = actions
         try:
-            batch.step(None if count == len(self._elapsed) else slots, task.frame_skip, task.refresh)
+            with untimed():
+                batch.step(None if count == len(self._elapsed) else slots, task.frame_skip, task.refresh)
         except SimulationError as error:
             raise self._fault(error.ids[0], batch.error(int(error.ids[0]))) from error
         self.steps += count
