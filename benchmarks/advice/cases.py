@@ -52,4 +52,17 @@ CASES = [
     Case("short-sight", "tuning", _trpo("InvertedPendulum-v5", True), {"gamma": 0.7}, 0, 16 * K),
     Case("tuned-ppo", "tuning", _ppo("Acrobot-v1", True), {}, 96 * K, 0),
     Case("tuned-trpo", "tuning", _trpo("CartPole-v1"), {}, 24 * K, 0),
+    Case("tight-clip", "held-out", _ppo("CartPole-v1")._replace(n_envs=8), {"clip_range": 0.005}, 0, 8 * K),
+    Case("low-lambda", "held-out", _trpo("CartPole-v1"), {"gae_lambda": 0.0}, 0, 8 * K),
+    Case("long-sight", "held-out", _ppo("Pendulum-v1", True, **PENDULUM), {"gamma": 0.999}, 0, 24 * K),
+    Case(
+        "slow-critic", "held-out", _trpo("Pendulum-v1", True, **PENDULUM), {"learning_rate": 1e-5}, 0, 16 * K
+    ),
+    Case("late-entropy", "held-out", _ppo("Reacher-v5", True, gamma=0.9), {"ent_coef": 0.2}, 64 * K, 16 * K),
+    Case(
+        "large-kl", "held-out", _trpo("InvertedDoublePendulum-v5", True), {"target_kl": 1.0}, 48 * K, 16 * K
+    ),
+    Case("late-step", "held-out", _a2c("CartPole-v1"), {"learning_rate": 0.02}, 64 * K, 8 * K),
+    Case("tuned-a2c", "held-out", _a2c("Acrobot-v1", True), {}, 64 * K, 0),
+    Case("tuned-swing", "held-out", _ppo("Pendulum-v1", True, **PENDULUM), {}, 96 * K, 0),
 ]
