@@ -62,7 +62,7 @@ CASES = [
     Case(
         "large-kl", "held-out", _trpo("InvertedDoublePendulum-v5", True), {"target_kl": 1.0}, 48 * K, 16 * K
     ),
-    Case("late-step", "held-out", _a2c("CartPole-v1"), {"learning_rate": 0.02}, 64 * K, 8 * K),
+    Case("heavy-critic", "held-out", _a2c("CartPole-v1"), {"vf_coef": 50.0}, 0, 8 * K),
     Case("tuned-a2c", "held-out", _a2c("Acrobot-v1", True), {}, 64 * K, 0),
     Case("tuned-swing", "held-out", _ppo("Pendulum-v1", True, **PENDULUM), {}, 96 * K, 0),
 ]
