@@ -71,6 +71,7 @@ def learner_of(model: ActorCritic, scaling: Scaling) -> Learner | Unforkable | N
         scaler=scaler,
         schedules=training.schedules,
         progress=training.progress,
+        held=training.held,
         notes=notes,
     )
 

@@ -30,6 +30,7 @@ class Training:
     """Each is laid out as the networks are."""
     schedules: Mapping[str, Schedule] = field(default_factory=dict)
     progress: tuple[int, int] | None = None
+    held: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
 

@@ -62,7 +62,9 @@ def of_live(model: Any, weights: Weights, shaped: Callable[[Weights], ActorCriti
     rate = values["learning_rate"]
     if not callable(model.learning_rate) and rate != float(model.learning_rate):
         note = f"model.learning_rate is {model.learning_rate:g}, but SB3 takes its rate from lr_schedule."
-        return replace(training, notes=(note, *training.notes))
+        return replace(
+            training, held=("learning_rate",) * isinstance(rate, float), notes=(note, *training.notes)
+        )
     return training
 
 
@@ -86,8 +88,8 @@ def _training(
         raise UsageError("its optimiser's state belongs to other networks")
     if not all(np.isfinite(x).all() for moment in moments.values() for x in moment.values()):
         raise UsageError("its optimiser's state holds NaN or infinity")
-    notes = []
-    if values["learning_rate"] is None and (last_rate := float(group["lr"])) >= CLEARLY_POSITIVE:
+    notes, last_rate = [], float(group["lr"])
+    if held := values["learning_rate"] is None and last_rate >= CLEARLY_POSITIVE:
         values = {**values, "learning_rate": last_rate}
         notes.append(
             f"The learning rate's function cannot be read, so it is held at its last, {last_rate:g}."
@@ -104,5 +106,6 @@ def _training(
         moments={name: shaped(zeros | moment) for name, moment in moments.items()},
         schedules={key: x for key, x in values.items() if isinstance(x, Schedule)},
         progress=(done, total) if total else None,
+        held=("learning_rate",) * held,
         notes=tuple(notes),
     )

@@ -1,5 +1,6 @@
 """The commands that measure an agent, each called with the flags that were given."""
 
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -97,7 +98,7 @@ def _show_result(result: xr.Dataset) -> None:
 def _show_report(page: Any) -> None:
     say(f"\n{as_flags(page.verdict)}")
     if page.recommendation:
-        say(f"\n    {page.trial.attrs['code']}")
+        say("\n" + textwrap.indent(page.trial.attrs["code"], "    "))
     say(f"\nMeasured return: {page.episode_return}")
     if "own_variance" in page.batches:
         own = show(page.batches["own_variance"])

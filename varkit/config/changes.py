@@ -32,6 +32,8 @@ def change_of(given: Any) -> dict[str, Any]:
             raise UsageError(f"{given!r} sets {name} twice")
         if callable(value):
             raise UsageError(f"{name} must be a number: a trial cannot store a function")
+        if isinstance(value, list | tuple) and not name.endswith("_sizes"):
+            raise UsageError(f"{name} is given several values: make one candidate for each")
         change[name] = value
     return change
 

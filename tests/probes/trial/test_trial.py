@@ -10,6 +10,7 @@ import torch
 import xarray as xr
 from sb3_contrib import TRPO
 from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 import varkit
@@ -71,6 +72,35 @@ def test_a_change_that_diverges_is_never_recommended(slow):
     assert recommended(result) == {"learning_rate": 0.03}
 
 
+@pytest.mark.parametrize(
+    ("rate", "steps", "code"),
+    [
+        (lambda left: 1e-3 if left > 0.9 else 1e-4, 256, "env, learning_rate=0.0001, n_epochs=20)"),
+        (LinearSchedule(1e-3, 0, 1), 256, "n_epochs=20)\nmodel.learn(767, reset_num_timesteps=False)"),
+        (LinearSchedule(1e-3, 0, 1), 1024, "env, n_epochs=20)\nmodel.learn(1024)"),
+    ],
+)
+def test_the_line_to_paste_gives_the_forks_learning_rate(rate, steps, code, tmp_path):
+    model = PPO("MlpPolicy", TASK, rate, n_steps=128, n_epochs=1, seed=0)
+    model.learn(1024, lambda *_: model.num_timesteps <= 256).save(tmp_path / "model.zip")
+    forker = probe.forker_of(varkit.load_agent(tmp_path / "model.zip", env=TASK), varkit.TrialConfig())
+    assert forker.code({**forker.given, "n_epochs": 20}, steps).endswith(code)
+
+
+def test_a_change_that_changes_nothing_is_called_so(slow):
+    result = varkit.trial(slow, TASK, candidates=["clip_range=0.4"], settings={"n_epochs": 1}, **SMALL)
+    assert result.attrs["verdict"] == "keep" and "made no difference" in result.attrs["advice"]
+    assert "Your settings here include n_epochs=1, which was not tested" in result.attrs["advice"]
+
+
+def test_over_training_each_policy_keeps_its_confirmed_gain(slow, tmp_path):
+    agents = [replace(varkit.load_agent(slow, env=TASK), train_steps=steps) for steps in (0, 100)]
+    result = varkit.trial(agents, candidates=["learning_rate=0.03", "gamma=0.9"], **SMALL)
+    [table] = probe.PROBE.tables(result)
+    assert [row[1::2] for row in table.rows] == [["learning_rate=0.03", "yes"]] * 2
+    assert len(varkit.plot(result, tmp_path)) == 2
+
+
 def test_the_command_prints_saves_and_draws(slow, tmp_path, capsys):
     out = tmp_path / "trial.nc"
     flags = f"--env {TASK} --steps 512 --seeds 6 --out {out}"
@@ -93,6 +123,7 @@ def test_the_command_prints_saves_and_draws(slow, tmp_path, capsys):
         ({"candidates": ["batch_size=1"]}, "too few steps in a minibatch"),
         ({"candidates": [{"learning_rate": abs}]}, "must be a number"),
         ({"candidates": ["n_steps=4096"], "steps": 1000}, "less than one batch of 16,384"),
+        ({"candidates": {"gamma": [0.9, 0.8]}}, "one candidate for each"),
         ({"budget": 5000}, "too small"),
     ],
 )
@@ -176,7 +207,8 @@ def test_a_cleanrl_agent_is_asked_for_its_settings(tmp_path):
     assert result.attrs["code"] == "--learning-rate 0.05 --no-clip-vloss"
 
 
-def test_a_run_is_forked_with_other_folds_and_estimators(tmp_path):
+def test_a_run_is_forked_with_other_folds_and_estimators(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     varkit.train(**SMALL_RUN | {"iterations": 1, "max_kl": 1e-5}, out=tmp_path)
     result = varkit.trial(tmp_path, steps=600, seeds=6, budget=40_000, threads=1)
     assert {"folds=1", "baseline=horizon", "action_baseline=full"} < set(result["candidate"].values)

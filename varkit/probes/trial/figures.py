@@ -5,17 +5,18 @@ import xarray as xr
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
+from varkit.drawing.intervals import draw_intervals
 from varkit.drawing.style import COLORS, DASHES, MARKERS, WIDTH, legend, panels
 from varkit.probes.protocol import Figures
-from varkit.probes.trial.tables import best_first
+from varkit.probes.trial.tables import best_first, confirmed_gains
 from varkit.results.series import is_over_training
 from varkit.stats.estimate import Estimate
 
-FAINT = "0.72"
-
 
 def figures_of(result: xr.Dataset) -> Figures:
-    return {} if is_over_training(result) else {"trial-curves": curves, "trial-gains": gains}
+    if is_over_training(result):
+        return {"trial-over-training": over_training}
+    return {"trial-curves": curves, "trial-gains": gains}
 
 
 def curves(result: xr.Dataset) -> Figure:
@@ -24,12 +25,9 @@ def curves(result: xr.Dataset) -> Figure:
     figure.set_figwidth(WIDTH)
     result, steps = best_first(result), result.attrs["fork_steps"]
     shown = 1 + int(result["confirmed"].sum())
-    for index, label in reversed(list(enumerate(result["candidate"].values.tolist()))):
+    for index, label in enumerate(result["candidate"].values[:shown].tolist()):
         curve = Estimate.of(result["training_return"].isel(candidate=index))
         x, curve = result["step"].values[(known := ~np.isnan(curve.value))], curve[known]
-        if index >= shown:
-            ax.plot(x, curve.value, color=FAINT, linewidth=0.6, label="other changes, in the search")
-            continue
         color, end = COLORS[index], Estimate.of(result["episode_return"].isel(candidate=index))
         ax.plot(
             x,
@@ -60,7 +58,10 @@ def gains(result: xr.Dataset) -> Figure:
     ax.axvline(0, color="0.3", linewidth=0.8)
     for row, confirmed in enumerate(result["confirmed"].values):
         color, text = (COLORS[1], "on fresh seeds") if confirmed else ("0.45", "in the search")
-        ax.plot(gain.value[row], row, MARKERS[int(confirmed)], color=color, markersize=4, label=text)
+        face, text = (color, text) if gain.has_limits[row] else ("white", "1 or 2 seeds: no interval")
+        ax.plot(
+            gain.value[row], row, MARKERS[int(confirmed)], color=color, mfc=face, markersize=4, label=text
+        )
         # An interval from three seeds can be so wide that it would flatten all the rest.
         ax.plot([gain.low[row], gain.high[row]], [row, row], color=color, linewidth=1.2)
     seen = np.concatenate([gain.value, [0, gain.low[0], gain.high[0]]])
@@ -69,5 +70,18 @@ def gains(result: xr.Dataset) -> Figure:
     ax.set_yticks(range(len(labels)), [label.replace(",", ", ") for label in labels])
     ax.set_xlabel(f"gain in return over unchanged, after {int(result.attrs['fork_steps']):,} steps")
     ax.grid(False, axis="y")
+    legend(figure)
+    return figure
+
+
+def over_training(result: xr.Dataset) -> Figure:
+    figure, ((ax,),) = panels()
+    figure.set_figwidth(WIDTH)
+    if each := confirmed_gains(result):
+        labels = [
+            f"{float(x['train_steps']):,.0f} steps\n" + x["candidate"].item().replace(",", "\n") for x in each
+        ]
+        draw_intervals(ax, labels, {"": Estimate.of(each)}, log=False)
+    ax.set(ylabel="the best change's gain on fresh seeds")
     legend(figure)
     return figure

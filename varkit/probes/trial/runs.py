@@ -100,6 +100,8 @@ class RunForker:
         return label(self.current(steps).get(key))
 
     def checked(self, change: Change) -> Change:
+        if "n_steps" in change:
+            raise UsageError("a varkit run's batches are whole episodes: their size is batch_steps")
         change = named_fields(TrainConfig, change)
         for key, value in change.items():
             if key not in CHANGEABLE:
@@ -172,7 +174,7 @@ class RunForker:
         named = ["env", *["algo"] * (config.algo != "trpo"), *["preset"] * (config.preset != "default")]
         given = {key: x for key, x in values.items() if key in (*named, *change) or x != getattr(usual, key)}
         arguments = (f"{key}={'make_env' if x == FACTORY else repr(x)}" for key, x in given.items())
-        return f"varkit.train({', '.join(arguments)})"
+        return f"varkit.train({', '.join(arguments)}, out='runs/changed')"
 
     def notes(self, steps: int) -> list[str]:
         return [f"All forks, the unchanged too, have {text_of(self.given)}."] * bool(self.given)

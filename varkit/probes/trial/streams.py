@@ -73,6 +73,10 @@ class StreamForker:
         # A CleanRL run that does not record a setting is taken to have had the one that is given.
         had = (given if learner.algo == "CleanRL" else {}) | dict(learner.settings)
         own = {key: x for key, x in given.items() if key not in had or had[key] != x}
+        own = {key: float(f"{settings[key]:.3g}") for key in learner.held} | own
+        if learner.n_envs not in (None, n_envs):
+            assumed += (f"The forks have {n_envs} streams, where the agent had {learner.n_envs}.",)
+        settings |= own
         known = replace(learner, settings=settings, schedules=schedules, n_envs=n_envs)
         return cls(policy, known, own, assumed)
 
@@ -162,7 +166,12 @@ class StreamForker:
                 for key, x in flags.items()
             )
         arguments = "".join(f", {key}={x!r}" for key, x in change.items())
-        return f"model = {self.learner.algo}.load(path, env{arguments})"
+        lines = [f"model = {self.learner.algo}.load(path, env{arguments})"]
+        if self.learner.schedules.keys() - change.keys():  # A schedule follows the arguments of learn.
+            done, planned = self.learner.progress or (0, 0)
+            rest = f"{planned - done}, reset_num_timesteps=False"
+            lines.append(f"model.learn({rest if self._continues(steps) else steps})")
+        return "\n".join(lines)
 
     def notes(self, steps: int) -> list[str]:
         notes = [*self.learner.notes, *self.assumed]

@@ -48,6 +48,8 @@ def trial_dataset(forks: Forks, best: str | None, fresh: range, start: np.ndarra
         "start_return": mean_of(start).variable("return before any training", "reward"),
         "training_return": Estimate.of(curves).variable("return in training", "reward", "candidate", "step"),
     }
+    confirmed = Estimate.of(gains).map(lambda x: np.where(np.array(labels) == best, x, np.nan))
+    variables["confirmed_gain"] = confirmed.variable("gain on fresh seeds", "reward", "candidate")
     for index, (name, texts) in enumerate(FIGURES.items()):
         medians = [mean_of([x.medians[index] for x in each]) for each in own]
         variables[name] = Estimate.of(medians).variable(*texts, "candidate")

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import xarray as xr
 
-from varkit.config.changes import UNCHANGED
+from varkit.config.changes import UNCHANGED, text_of
 from varkit.probes.trial.forks import Forks
 from varkit.results.formatting import number, show
 from varkit.stats.estimate import Estimate
@@ -42,6 +42,8 @@ def verdict_of(result: xr.Dataset, forks: Forks, best: str | None) -> dict[str, 
             *others, last = (f"{text} (now {forker.now(key, steps)})" for key, text in words.items())
             parts = f"{', '.join(others)} and {last}" if others else last
             advice = f"Set {parts}. Over {steps:,} steps that gained {gained}."
+        elif _made_no_difference(result, best):
+            verdict, advice = "keep", f"Keep your settings: {subject} made no difference to any fork."
         elif gain.high <= small and _could_show_a_gain(result, gain):
             bound = f" by more than {number(float(gain.high))}" if gain.high > 0 else ""
             advice = (
@@ -53,8 +55,16 @@ def verdict_of(result: xr.Dataset, forks: Forks, best: str | None) -> dict[str, 
                 f"Cannot tell at this budget. Over {steps:,} steps, {subject} gained {gained}. Keep your "
                 "settings, or give four times the budget."
             )
+    if forker.given and not recommendation:
+        advice += f" Your settings here include {text_of(forker.given)}, which was not tested itself."
     code = forker.code(recommendation, steps) if recommendation else ""
     return {"verdict": verdict, "advice": advice, "recommendation": json.dumps(recommendation), "code": code}
+
+
+def _made_no_difference(result: xr.Dataset, best: str) -> bool:
+    """Returns that vary with the seed, and are the same under both."""
+    gain, usual = result["gain"].sel(candidate=best), result["episode_return"].sel(candidate=UNCHANGED)
+    return bool((gain == 0).all() and usual.sel(stat="se") > 0)
 
 
 def _could_show_a_gain(result: xr.Dataset, gain: Estimate) -> bool:

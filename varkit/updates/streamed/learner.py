@@ -66,6 +66,8 @@ class Learner:
     """The settings that change over a run. They are not in `settings`."""
     progress: tuple[int, int] | None = None
     """The steps that the run has taken, and those that it was to take."""
+    held: tuple[str, ...] = ()
+    """The settings that loading the agent would give another value. A recommendation must name them."""
     notes: tuple[str, ...] = ()
     """What was assumed, for a trial's result."""
 
