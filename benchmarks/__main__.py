@@ -30,7 +30,8 @@ def main() -> None:
         "--parts",
         "--phases",
         nargs="+",
-        help="Of advice: agents, advice, judge, rivals, table. Of forks: curves, null, speed. Default: all.",
+        help="Of advice: agents, advice, judge, rivals, table. Of forks: curves, null, speed. "
+        "Of speed: trpo-hopper, variants-cheetah and the other keys of its PARTS. Default: all.",
     )
     parser.add_argument("--cases", nargs="+", help="Cases or halves of advice. Default: all.")
     parser.add_argument("--seeds", type=int, default=6, help="The judge's seeds for each arm of advice.")

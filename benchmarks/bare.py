@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from mujoco.batch import Batch
 
-from varkit.simulators.make import BATCHED_TASKS
+from varkit.simulators import make_simulator
 from varkit.simulators.mujoco.batched import BatchedSimulator
+from varkit.simulators.mujoco.timer import untimed
 from varkit.simulators.protocol import Transition
 
 
@@ -15,7 +16,8 @@ class Recorder(BatchedSimulator):
     """A simulator that notes each set of starting states, and the controls that follow it."""
 
     def __init__(self, env: str, threads: int) -> None:
-        super().__init__(env, BATCHED_TASKS[env], 1000, threads)
+        made: Any = make_simulator(env)
+        super().__init__(env, made._task, made.horizon, threads)
         self.parts: list[tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]] = []
 
     def _started(self, observations: np.ndarray) -> np.ndarray:
@@ -33,6 +35,7 @@ class Recorder(BatchedSimulator):
         self.parts[-1][1].append((slots.copy(), self._controls[slots]))
         return transition
 
+    @untimed()
     def replay(self) -> None:
         for states, steps in self.parts:
             batch = Batch(self._model, len(states), self._threads)

@@ -2,19 +2,24 @@
 
 import subprocess
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
+from importlib.resources import files
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import torch
 from sb3_contrib import TRPO
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 import varkit
 from benchmarks.bare import Recorder
-from benchmarks.tools import HEADER, seconds, side_by_side
+from benchmarks.tools import HEADER, chosen, seconds, side_by_side
 from varkit.config.settings import train_config
 from varkit.core.seeding import stream
 from varkit.core.threads import available_cores, serial_blas
@@ -26,7 +31,8 @@ from varkit.probes.decompose import branching
 from varkit.probes.decompose.models import fit_models
 from varkit.probes.subject import Subject
 from varkit.results.tables import Table
-from varkit.simulators import make_simulator
+from varkit.simulators import EnvSpec, make_simulator
+from varkit.simulators.make import kind_of
 from varkit.simulators.mujoco.physics import quiet_loading
 from varkit.updates import Iterate, build_rule, first_iterate, iterates
 
@@ -74,13 +80,53 @@ def physics(env: str) -> Rows:
     yield _against_bare("Branching", env, branch)
 
 
+def _heavier(env: str) -> gymnasium.Env:
+    made = gymnasium.make(env)
+    made.unwrapped.model.body_mass[1] *= 1.01
+    return made
+
+
+def variants(env: str) -> Rows:
+    """Each is close to the stock task, so that the physics costs the same. Making the simulator counts."""
+    policy, folder = _paper_policy(env), tempfile.TemporaryDirectory()
+    episodes = int(BATCH / collect(make_simulator(env), policy, 10, stream(0)).lengths.mean())
+    source = {"HalfCheetah-v5": "half_cheetah.xml", "Hopper-v5": "hopper.xml"}[env]
+    text, path = (files("gymnasium.envs.mujoco") / "assets" / source).read_text(), Path(folder.name, source)
+    path.write_text(text.replace('gear="120"', 'gear="121"').replace('gear="200.0"', 'gear="201"'))
+    with quiet_loading():
+        live = varkit.load_agent(PPO("MlpPolicy", _heavier(env), device="cpu")).spec
+    specs = {
+        "Stock": EnvSpec(env),
+        "A changed argument": EnvSpec(env, {"ctrl_cost_weight": 0.05}),
+        "Own XML": EnvSpec(env, {"xml_file": str(path)}),
+        "The v4 id": EnvSpec(env.replace("v5", "v4")),
+        "Made by a function": EnvSpec.of(partial(_heavier, env)),
+        "From a live model": live,
+    }
+    steps, kinds = {}, {}
+
+    def sample(name: str) -> None:
+        simulator = make_simulator(specs[name], threads=THREADS)
+        steps[name], kinds[name] = len(collect(simulator, policy, episodes, stream(0))), kind_of(simulator)
+
+    with folder:
+        times = side_by_side(*(partial(sample, name) for name in specs))
+    (_, stock), *others = ((name, steps[name] / time) for name, time in zip(specs, times, strict=True))
+    for name, rate in others:
+        measured = f"{rate / stock:.0%} ({rate:,.0f} steps/s, {kinds[name]})"
+        yield [f"{name}, {env}", "The stock v5 id", measured]
+
+
 def _iteration(config: varkit.TrainConfig) -> Callable[[], dict[str, float]]:
     simulator, first = make_simulator(config.env, threads=THREADS), _first_iterate(config)
     return lambda: next(iterates(config, build_rule(config), simulator, first, THREADS))[1]
 
 
 def trpo(env: str) -> Rows:
-    """Both take 10 conjugate-gradient steps, and 10 Adam steps of 5,000 samples on the baseline."""
+    """Both take 10 conjugate-gradient steps, and 10 Adam steps of 5,000 samples on the baseline.
+
+    The peer gets the better of one torch thread and all of them.
+    """
     settings = {"env": env, "folds": 1, "batch_steps": BATCH, "baseline_minibatch": BATCH // 10}
     ours = _iteration(train_config({"preset": "paper"} | settings))
     with quiet_loading():
@@ -98,19 +144,23 @@ def trpo(env: str) -> Rows:
         )
     with serial_blas():
         steps = ours()["sampled_steps"]
-    rates = []
-    for _ in range(2):
+    rates, usual = [], torch.get_num_threads()
+    for peer_threads in (1, THREADS):
+        torch.set_num_threads(peer_threads)
         with serial_blas():
             own = steps / seconds(ours)
         rates.append((own, BATCH / seconds(lambda: peer.learn(BATCH))))
+    torch.set_num_threads(usual)
     own, theirs = np.max(rates, axis=0)
     measured = f"{own / theirs:.1f} times ({own:,.0f} against {theirs:,.0f} steps/s)"
     yield [f"TRPO iteration, {env}", "sb3-contrib TRPO", measured]
 
 
 def general(env: str, episodes: int) -> Rows:
-    policy, make = _paper_policy(env), partial(gymnasium.make, env)
-    simulator, rng = make_simulator(make), stream(0, "speed")
+    def make() -> gymnasium.Env:
+        return gymnasium.Wrapper(gymnasium.make(env))  # Which no fast path takes.
+
+    policy, simulator, rng = _paper_policy(env), make_simulator(make), stream(0, "speed")
     with quiet_loading():
         vector = gymnasium.vector.SyncVectorEnv([make] * 16)
     steps = len(collect(simulator, policy, episodes, stream(0)))
@@ -170,9 +220,21 @@ def start_up() -> Rows:
     yield ["varkit --help", "", measured]
 
 
+SHORT_NAMES = dict(zip(("cheetah", "hopper"), TASKS, strict=True))
+ONE_BLAS_THREAD = {
+    **{f"physics-{name}": partial(physics, env) for name, env in SHORT_NAMES.items()},
+    **{f"variants-{name}": partial(variants, env) for name, env in SHORT_NAMES.items()},
+    "general-cartpole": partial(general, "CartPole-v1", 1000),
+    "general-cheetah": partial(general, "HalfCheetah-v5", 16),
+    "folds": folds,
+}
+PARTS = ONE_BLAS_THREAD | {f"trpo-{name}": partial(trpo, env) for name, env in SHORT_NAMES.items()}
+PARTS |= {"scores": scores, "start-up": start_up}
+
+
 def run(options: Namespace) -> Iterator[Table]:
-    with serial_blas():
-        rows = [x for env in TASKS for x in physics(env)]
-        rows += [*general("CartPole-v1", 1000), *general("HalfCheetah-v5", 16), *folds()]
-    rows += [*(x for env in TASKS for x in trpo(env)), *scores(), *start_up()]
+    rows, asked = [], chosen(options.parts, list(PARTS))
+    for name in filter(asked.__contains__, PARTS):
+        with serial_blas() if name in ONE_BLAS_THREAD else nullcontext():
+            rows += PARTS[name]()
     yield Table(f"Speed on {THREADS} cores", HEADER, rows)

@@ -1,12 +1,25 @@
 """Driving simulators and environments with fixed random actions."""
 
 import threading
+from unittest.mock import patch
 
 import gymnasium
 import numpy as np
 
+from varkit.simulators import make_simulator
+from varkit.simulators.mujoco import rllab
 from varkit.simulators.mujoco.physics import quiet_loading
 from varkit.simulators.spaces import random_actions
+
+ROBOTS = ("Hopper", "Walker2d", "HalfCheetah", "Swimmer", "Ant", "Humanoid")
+GYMNASIUM_TASKS = (*(f"{robot}-v{version}" for robot in ROBOTS for version in (4, 5)), "InvertedPendulum-v5")
+BATCHED_TASKS = (*(name for name in GYMNASIUM_TASKS if name.endswith("v5")), "Ant-v4", *rllab.TASKS)
+
+
+def make_general(factory, **options):
+    """The general simulator, also for a task that could be batched."""
+    with patch("varkit.simulators.make.batched_for", return_value=None):
+        return make_simulator(factory, **options)
 
 
 def gym_make(env_id, **kwargs):

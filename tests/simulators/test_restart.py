@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.simulators.common import Locked, Walk, draw, gym_make
+from tests.simulators.common import BATCHED_TASKS, Locked, Walk, draw, gym_make
 from varkit.core.errors import UsageError
 from varkit.simulators import make_simulator
 from varkit.simulators.classic.tasks import TASKS as CLASSIC_TASKS
-from varkit.simulators.make import BATCHED_TASKS
 from varkit.simulators.protocol import restart
 
 SLOTS, HORIZON = 5, 24
@@ -42,7 +41,7 @@ def run(simulator, plans, count):
         ("varkit/LQG-v0", {"horizon": 20, "time_feature": True}),
         ("Ant-v5", {"time_feature": True, "threads": 2}),
         *((env, {}) for env in (*CLASSIC_TASKS, "FrozenLake-v1", Walk, Locked, Global)),
-        (partial(gym_make, "InvertedPendulum-v5"), {}),
+        (partial(gym_make, "InvertedDoublePendulum-v5"), {}),
     ],
 )
 def test_restart_gives_resets_episodes_and_leaves_the_other_slots(env, options):

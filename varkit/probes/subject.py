@@ -19,6 +19,7 @@ from varkit.policies import Family, MLPPolicy, emitted, family_of
 from varkit.probes.journal import source_of
 from varkit.results.formatting import number
 from varkit.simulators import EnvSpec, Simulator, check_simulator, make_simulator, traits_of
+from varkit.simulators.make import kind_of
 from varkit.updates.streamed.learner import Learner
 
 DEFAULT_GAMMA, DEFAULT_LAMBDA = 0.99, 0.95
@@ -119,7 +120,8 @@ class Subject:
         ]
         changed += _range_notes(agent.policy.family, self.simulator.action_space)
         notes = (*agent.notes, *traits_of(self.simulator).notes, *changed, *notes)
-        return {"parameters": len(agent.policy.parameters), "notes": "\n".join(notes)} | trained
+        facts = {"parameters": len(agent.policy.parameters), "simulator": kind_of(self.simulator)}
+        return facts | {"notes": "\n".join(notes)} | trained
 
     def signal_notes(self) -> list[str]:
         """How one step's GAE, over whole episodes, differs from the signal that the agent learns from."""

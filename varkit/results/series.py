@@ -31,7 +31,9 @@ def along_checkpoints(results: Mapping[int, xr.Dataset]) -> xr.Dataset:
     joined, attrs = over_training(results, "checkpoint"), [d.attrs for d in results.values()]
     notes = dict.fromkeys(note for each in attrs for note in each["notes"].splitlines())
     joined.attrs = {
-        key: attrs[-1][key] for key in ("format_version", "kind", "config", "versions", "parameters")
+        key: attrs[-1][key]
+        for key in ("format_version", "kind", "config", "versions", "parameters", "simulator")
+        if key in attrs[-1]
     }
     steps = sum(int(each["simulator_steps"]) for each in attrs)
     return joined.assign_attrs(simulator_steps=steps, notes="\n".join(notes))

@@ -30,7 +30,7 @@ def recorded_settings(config: TrainConfig, own_estimator: Estimator | None) -> d
 
 
 def run_dataset(
-    last: Checkpoint, settings: dict[str, Any], probed: Mapping[str, Mapping[int, xr.Dataset]]
+    last: Checkpoint, settings: dict[str, Any], probed: Mapping[str, Mapping[int, xr.Dataset]], simulator: str
 ) -> xr.Dataset:
     """The run up to `last`, with each probe's results by iteration."""
     variables = {}
@@ -42,7 +42,9 @@ def run_dataset(
     run = series.with_probes(run, probed)
     steps = sum(int(x.attrs["simulator_steps"]) for results in probed.values() for x in results.values())
     complete = int(last.iteration == last.config.iterations)
-    run.attrs = store.attributes("train", settings, last.steps + steps, complete=complete)
+    run.attrs = store.attributes(
+        "train", settings, last.steps + steps, complete=complete, simulator=simulator
+    )
     return run
 
 

@@ -26,6 +26,7 @@ from varkit.runs.probing import RunProbes, is_due
 from varkit.runs.record import recorded_settings, run_dataset
 from varkit.runs.unused import require_applied
 from varkit.simulators import EnvSpec, Simulator, make_simulator, traits_of
+from varkit.simulators.make import kind_of
 from varkit.updates import RECORDS, Iterate, build_rule, first_iterate, iterates
 
 
@@ -66,6 +67,7 @@ def train(
         # Whatever can be refused is refused before the folder is touched.
         build_rule(config)
         start = first_iterate(config, simulator, estimator or build_estimator(config))
+        kind = kind_of(simulator)
         for note in traits_of(simulator).notes:
             log.info("%s", note)
         first = _checkpoint(
@@ -84,8 +86,8 @@ def train(
                     write_checkpoint(checkpoint, path)
                 probes.measure(checkpoint, folder)
                 if folder and checkpoint.iteration:
-                    store.save(run_dataset(checkpoint, settings, probes.results), folder / "run.nc")
-    return run_dataset(checkpoint, settings, probes.results)
+                    store.save(run_dataset(checkpoint, settings, probes.results, kind), folder / "run.nc")
+    return run_dataset(checkpoint, settings, probes.results, kind)
 
 
 def _unpacked(options: dict[str, Any]) -> tuple[dict[str, Any], EnvSpec | None]:

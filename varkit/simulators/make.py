@@ -15,14 +15,20 @@ from varkit.simulators.arguments import doubts, explained, text_for_numbers, uns
 from varkit.simulators.classic.choice import classic_or
 from varkit.simulators.general.global_noise import seeded_globals
 from varkit.simulators.general.simulator import GeneralSimulator, wrapper_limit
-from varkit.simulators.mujoco import rllab, stock
+from varkit.simulators.mujoco import rllab
 from varkit.simulators.mujoco.batched import BatchedSimulator
+from varkit.simulators.mujoco.choice import batched_for
 from varkit.simulators.mujoco.physics import quiet_loading
 from varkit.simulators.protocol import Simulator, traits_of
 from varkit.simulators.spec import EnvSource, EnvSpec, Factory, newest_id, positive_count
 from varkit.simulators.timed import TimedSimulator
 
-BATCHED_TASKS = stock.TASKS | rllab.TASKS
+_KINDS = {
+    "varkit.simulators.mujoco.": "batched",
+    "varkit.simulators.classic.": "classic",
+    "varkit.problems.": "exact",
+    "varkit.simulators.": "general",
+}
 
 
 def make_simulator(
@@ -53,7 +59,7 @@ def make_simulator(
     """
     spec, threads = EnvSpec.of(env, horizon, time_feature), positive_count("threads", threads)
     if spec.factory is not None:
-        simulator = _from_factory(spec.factory, spec, spec.factory)
+        simulator = _from_factory(spec.factory, spec, spec.factory, threads)
     else:
         simulator = _from_registry(spec, threads)
     if spec.time_feature and traits_of(simulator).open_ended and not spec.horizon:
@@ -69,6 +75,17 @@ def is_simulator(candidate: object) -> bool:
     return all(hasattr(candidate, name) for name in ("reset", "step", "snapshot", "restore", "capacity"))
 
 
+def kind_of(simulator: Simulator) -> str:
+    """Which simulator runs, as a result's attribute `simulator` names it.
+
+    >>> [kind_of(make_simulator(env, horizon=9)) for env in ("Hopper-v4", "CartPole-v1", "FrozenLake-v1")]
+    ['batched', 'classic', 'general']
+    """
+    if isinstance(simulator, TimedSimulator):
+        return kind_of(simulator.inner)
+    return next((kind for home, kind in _KINDS.items() if type(simulator).__module__.startswith(home)), "own")
+
+
 def _within(name: str, horizon: int | None, limit: int | None) -> int | None:
     if horizon and limit and horizon > limit:
         raise UsageError(
@@ -80,10 +97,10 @@ def _within(name: str, horizon: int | None, limit: int | None) -> int | None:
 
 def _from_registry(spec: EnvSpec, threads: int) -> Simulator:
     entry, arguments = spec.resolved()
-    limit, task = entry.max_episode_steps, BATCHED_TASKS.get(entry.id)
-    # The formulas of the batched and the classic tasks are those of the default arguments.
+    limit, task = entry.max_episode_steps, rllab.TASKS.get(entry.id)
+    # The formulas of the paper's and the classic tasks are those of the default arguments.
     changed = arguments or entry.kwargs or entry.additional_wrappers
-    if task and limit and entry.entry_point == task.entry_point and not changed:
+    if task and limit and not changed and rllab.is_entry_point(entry.entry_point, task):
         return BatchedSimulator(entry.id, task, limit, threads)
     if entry.entry_point in PROBLEMS and not entry.additional_wrappers:
         build: Any = registration.load_env_creator(PROBLEMS[str(entry.entry_point)])
@@ -96,7 +113,7 @@ def _from_registry(spec: EnvSpec, threads: int) -> Simulator:
     bare = replace(entry, max_episode_steps=wrapped_limit, order_enforce=False, disable_env_checker=True)
     try:
         general = _from_factory(
-            partial(gymnasium.make, bare), replace(spec, arguments=arguments), _creator(entry), limit
+            partial(gymnasium.make, bare), replace(spec, arguments=arguments), _creator(entry), threads, limit
         )
     except ImportError as error:
         hint = "" if newest_id(entry) == entry.id else f" The current version is {newest_id(entry)}."
@@ -120,11 +137,10 @@ def _lacking(error: Exception) -> UsageError:
     return UsageError(extra if "box2d" in str(error).lower() else str(error))
 
 
-def _from_factory(factory: Factory, spec: EnvSpec, maker: Any, limit: int | None = None) -> Simulator:
-    """Always the general path: nothing proves that a function's next environment is the stock one.
-
-    `maker` is the function or the class that takes the spec's arguments in the end.
-    """
+def _from_factory(
+    factory: Factory, spec: EnvSpec, maker: Any, threads: int, limit: int | None = None
+) -> Simulator:
+    """`maker` is the function or the class that takes the spec's arguments in the end."""
     called = spec.bare_id or getattr(maker, "__name__", "the env function")
 
     def build() -> Any:
@@ -152,6 +168,8 @@ def _from_factory(factory: Factory, spec: EnvSpec, maker: Any, limit: int | None
             spare.step(spare.action_space.sample())
     entry = first.unwrapped.spec
     name = entry.id if entry else type(first.unwrapped).__name__
-    simulator = GeneralSimulator(name, make, first, _within(name, spec.horizon, wrapper_limit(first, limit)))
+    horizon = _within(name, spec.horizon, wrapper_limit(first, limit))
+    batched = batched_for(name, first, make, horizon, threads) if horizon else None
+    simulator = batched or GeneralSimulator(name, make, first, horizon)
     simulator.notes += doubts(name, maker, spec.arguments)
     return simulator

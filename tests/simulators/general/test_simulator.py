@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces, wrappers
 from numpy.testing import assert_array_equal
 
-from tests.simulators.common import Locked, Still, draw, follow, follow_env, gym_make
+from tests.simulators.common import Locked, Still, draw, follow, follow_env, gym_make, make_general
 from varkit.simulators import check_simulator, make_simulator
 from varkit.simulators.spaces import flat_observations
 
@@ -29,7 +29,7 @@ REPLAYED = ["BipedalWalker-v3", "BipedalWalkerHardcore-v3"]
 
 def assert_branches_like_the_original(factory, replays, lead=4, horizon=50, scale=1):
     """For environments with no noise after the reset."""
-    simulator, env = make_simulator(factory, horizon=horizon), factory()
+    simulator, env = make_general(factory, horizon=horizon), factory()
     actions = draw(simulator, horizon, scale=scale)
     first = simulator.reset(np.array([5, 6]))
     assert_array_equal(first[1], spaces.flatten(env.observation_space, env.reset(seed=6)[0]))

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.simulators.common import draw, follow, follow_env, gym_make
+from tests.simulators.common import BATCHED_TASKS, draw, follow, follow_env, gym_make, make_general
 from varkit.core.errors import RunError
 from varkit.simulators import make_simulator
-from varkit.simulators.make import BATCHED_TASKS
 from varkit.simulators.mujoco.batched import BatchedSimulator
 
 ENDLESS = ("HalfCheetah-v5", "Swimmer-v5", "varkit/RllabCheetah-v0")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is out of date")
 each_task = pytest.mark.parametrize("env_id", BATCHED_TASKS)
 
 
@@ -60,7 +60,7 @@ def test_threads_slots_and_earlier_use_change_nothing(env_id):
 @each_task
 def test_restore_continues_exactly_in_used_and_new_slots(env_id):
     simulator = make_simulator(env_id, horizon=60)
-    actions = draw(simulator, 60, scale=0.3)
+    actions = draw(simulator, 60, scale=0.01 if env_id.startswith("Inverted") else 0.3)
     simulator.reset(np.array([1, 2]))
     lead = follow(simulator, 1, actions[:12])
     (snapshot,) = simulator.snapshot(np.array([1]))
@@ -77,7 +77,7 @@ def test_restore_continues_exactly_in_used_and_new_slots(env_id):
 
 
 def make_either(env_id, path):
-    return make_simulator(env_id if path == "batched" else lambda: gym_make(env_id))
+    return make_simulator(env_id) if path == "batched" else make_general(lambda: gym_make(env_id))
 
 
 def set_velocity(simulator, slot, value):

@@ -1,6 +1,7 @@
-"""The simulator for the built-in MuJoCo tasks, threaded by `mujoco.batch`."""
+"""The simulator for MuJoCo tasks that have array formulas, threaded by `mujoco.batch`."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 import mujoco
@@ -10,7 +11,7 @@ from mujoco.batch import Batch as Simulations
 from mujoco.batch import SimulationError
 
 from varkit.core.errors import RunError
-from varkit.simulators.mujoco.physics import describe_fault, in_range, quiet_loading
+from varkit.simulators.mujoco.physics import describe_fault, in_range, is_small, lean, quiet_loading
 from varkit.simulators.mujoco.task import MujocoTask
 from varkit.simulators.mujoco.timer import untimed
 from varkit.simulators.protocol import Transition
@@ -24,21 +25,31 @@ class BatchedSimulator:
     from, the step count and the observation. The tasks draw no noise after the reset.
     """
 
-    replays = False
+    notes: tuple[str, ...] = ()
 
     def __init__(self, name: str, task: MujocoTask, horizon: int, threads: int) -> None:
         self.name, self.horizon, self.steps = name, horizon, 0
         self._task, self._threads = task, threads
         with quiet_loading():
-            self._model = task.build()
-        # Contact forces need an MjData for each slot, at 0.2 MB each.
-        self.capacity = 1024 if task.contact_forces else 4096
+            model = task.build()
+        self._model = lean(model) if is_small(model) else model
+        # Contact forces need an MjData for each slot, at 0.2 MB each for a small model.
+        self.capacity = (1024 if is_small(model) else 128) if task.contact_forces else 4096
+        self._origin = task.origin or (model.qpos0, np.zeros(model.nv))
         self._low, self._high = self._model.actuator_ctrlrange.T.astype(np.float32, order="C")
         self.action_space: ActionSpace = spaces.Box(self._low, self._high)
         self._duration = self._model.opt.timestep * task.frame_skip
         self._allocate(1)
         self.observation_size = self._observations.shape[1]
-        self.nominal_speed = 40_000 if self.observation_size < 50 else 10_000
+        self.nominal_speed = (40_000 if model.nv < 12 else 10_000) // ceil(task.frame_skip / 5)
+
+    @property
+    def replays(self) -> bool:
+        return False
+
+    @replays.setter
+    def replays(self, replays: bool) -> None:
+        """A row is the whole state, so there is nothing that a replay would add."""
 
     def _allocate(self, size: int) -> None:
         # With an MjData for each slot, a step carries on from the last one's refresh, which saves a
@@ -49,6 +60,7 @@ class BatchedSimulator:
         if self._task.contact_forces:
             self._fields["cfrc_ext"] = np.zeros((size, self._model.nbody, 6))
             self._contacts, self._scratch = batch.bind("ncon").reshape(size), mujoco.MjData(self._model)
+            self._sensed = batch.bind("cfrc_ext")  # Zero, unless one of the model's sensors needs it.
         self._controls = batch.bind("ctrl")
         # A state row starts with the time, qpos and qvel.
         self._motion = batch.state[:, 1 : 1 + self._model.nq + self._model.nv]
@@ -77,12 +89,12 @@ class BatchedSimulator:
         qpos, qvel, nq, nv = self._fields["qpos"], self._fields["qvel"], model.nq, model.nv
         for slot, seed in zip(slots.tolist(), np.asarray(seeds).tolist(), strict=True):
             rng = np.random.default_rng(seed)
-            qpos[slot] += task.position_noise(rng, nq)
-            qvel[slot] = task.velocity_noise(rng, nv)
+            qpos[slot] = self._origin[0] + task.position_noise(rng, nq)
+            qvel[slot] = self._origin[1] + task.velocity_noise(rng, nv)
         if task.outputs:
             self._batch.forward(slots)
         if task.contact_forces:
-            self._fields["cfrc_ext"][slots] = 0.0
+            self._fields["cfrc_ext"][slots] = self._sensed[slots]
         data = {name: field[slots] for name, field in self._fields.items()}
         self._observations[slots] = observations = task.observe(data)
         self._positions[slots] = task.forward(data, model)
@@ -129,7 +141,8 @@ class BatchedSimulator:
         """
         forces, scratch = self._fields["cfrc_ext"], self._scratch
         forces[slots] = 0.0
-        for slot in slots[self._contacts[slots] > 0].tolist():
+        tied = self._model.neq or self._model.nsite  # Welds and tendons between sites also pull on bodies.
+        for slot in (slots if tied else slots[self._contacts[slots] > 0]).tolist():
             mujoco.mj_rnePostConstraint(self._model, self._batch.get_data(slot, scratch))
             forces[slot] = scratch.cfrc_ext
 

@@ -1,5 +1,6 @@
 """Loading MuJoCo models quietly, saving a simulation, and reading MuJoCo's reports of a broken state."""
 
+import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ import mujoco
 import numpy as np
 
 _INTEGRATION = int(mujoco.mjtState.mjSTATE_INTEGRATION)
+_ARENA = 2**21
+"""The bytes that each MjData reserves for a small model, not 14 MB. A Humanoid on the floor uses 60 kB."""
 
 SavedData: TypeAlias = mujoco.MjData | tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -40,9 +43,22 @@ def quiet_loading() -> Iterator[None]:
 
 def installed_model(file: str) -> mujoco.MjSpec:
     """An editable copy of a model that Gymnasium installs."""
-    spec = mujoco.MjSpec.from_file(str(files("gymnasium") / "envs" / "mujoco" / "assets" / file))
-    spec.memory = 2**21  # Reserved by each MjData. A Humanoid lying on the floor uses 60 kB of it.
-    return spec
+    return mujoco.MjSpec.from_file(str(files("gymnasium") / "envs" / "mujoco" / "assets" / file))
+
+
+def is_small(model: mujoco.MjModel) -> bool:
+    """Whether it has about as few possible contacts as Gymnasium's own models."""
+    return model.ngeom <= 20 and not (model.nhfield or model.nmesh or model.nflex)
+
+
+def lean(model: mujoco.MjModel) -> mujoco.MjModel:
+    """A copy of a small model that gives the same numbers with less memory and work."""
+    # `narena` is read-only, but it stands at the head of the saved model.
+    old, new = (np.int64(size).tobytes() for size in (model.narena, min(model.narena, _ARENA)))
+    model = pickle.loads(pickle.dumps(model).replace(old, new, 1))
+    if model.ntree == 1:  # One tree is one island, which there is no need to search for.
+        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND.value
+    return model
 
 
 def save_data(data: mujoco.MjData, whole: bool) -> SavedData:

@@ -14,7 +14,7 @@ from gymnasium.envs.mujoco import MujocoEnv
 from gymnasium.utils import EzPickle
 
 from varkit.simulators.mujoco.physics import in_range, installed_model, quiet_loading
-from varkit.simulators.mujoco.task import Fields, MujocoTask, Scores, below, clip, normal, squares, upright
+from varkit.simulators.mujoco.task import Fields, MujocoTask, Scores, clip, normal, squares
 
 
 def _compile(spec: mujoco.MjSpec) -> mujoco.MjModel:
@@ -57,14 +57,25 @@ def _speed(data: Fields, model: mujoco.MjModel) -> np.ndarray:
     return data["sensordata"][:, 3]
 
 
+def _upright(qpos: np.ndarray, low: float, high: float, pitch: float) -> np.ndarray:
+    """Whether a planar body's height and pitch are inside their open ranges."""
+    height = qpos[:, 1]
+    return (height > low) & (height < high) & (np.abs(qpos[:, 2]) < pitch)
+
+
+def _below(limit: float, qpos: np.ndarray, qvel: np.ndarray) -> np.ndarray:
+    """Whether every entry of a row is smaller in size than `limit`."""
+    return np.maximum.reduce(np.abs(np.concatenate((qpos, qvel), axis=1)), axis=1) < limit
+
+
 def _score_hopper(data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
     qpos = data["qpos"]
-    healthy = upright(qpos, 0.7, np.inf, 0.2) & below(100.0, qpos[:, 3:], data["qvel"])
+    healthy = _upright(qpos, 0.7, np.inf, 0.2) & _below(100.0, qpos[:, 3:], data["qvel"])
     return speeds + 1.0 - 0.005 * squares(actions), ~healthy
 
 
 def _score_walker(data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
-    return speeds - 0.005 * squares(actions), ~upright(data["qpos"], 0.8, 2.0, 1.0)
+    return speeds - 0.005 * squares(actions), ~_upright(data["qpos"], 0.8, 2.0, 1.0)
 
 
 def _score_cheetah(data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
@@ -82,7 +93,6 @@ _task = partial(
 )
 TASKS = {
     "varkit/RllabHopper-v0": _task(
-        entry_point=f"{__name__}:RllabHopper",
         build=_build_hopper,
         observe=_observe_hopper,
         score=_score_hopper,
@@ -91,13 +101,11 @@ TASKS = {
         ends_on_fault=True,
     ),
     "varkit/RllabWalker-v0": _task(
-        entry_point=f"{__name__}:RllabWalker",
         build=_build_walker,
         observe=partial(_observe, 0),
         score=_score_walker,
     ),
     "varkit/RllabCheetah-v0": _task(
-        entry_point=f"{__name__}:RllabCheetah",
         build=_build_cheetah,
         observe=partial(_observe, 1),
         score=_score_cheetah,
@@ -161,3 +169,9 @@ class RllabWalker(_RllabEnv):
 
 class RllabCheetah(_RllabEnv):
     task = TASKS["varkit/RllabCheetah-v0"]
+
+
+def is_entry_point(entry_point: object, task: MujocoTask) -> bool:
+    """Whether a registry's entry still makes the environment of this task."""
+    kinds = (RllabHopper, RllabWalker, RllabCheetah)
+    return any(kind.task is task and entry_point == f"{__name__}:{kind.__name__}" for kind in kinds)

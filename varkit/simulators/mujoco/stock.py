@@ -1,157 +1,217 @@
-"""Gymnasium's v5 locomotion tasks with their default arguments.
+"""Gymnasium's MuJoCo tasks as array formulas, for any of their arguments and any model.
 
 Sums keep Gymnasium's order and precision, so that the rewards agree to the last bit.
 """
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 
-from varkit.simulators.mujoco.physics import installed_model
-from varkit.simulators.mujoco.task import (
-    Fields,
-    MujocoTask,
-    Scores,
-    below,
-    clip,
-    normal,
-    squares,
-    uniform,
-    upright,
-)
+from varkit.simulators.mujoco.task import Fields, MujocoTask, Scores, clip, normal, squares, uniform
+
+Arguments = Mapping[str, Any]
+"""Those of the class's constructor, with the values that an instance holds now. No others."""
 
 
-def _build(file: str) -> mujoco.MjModel:
-    return installed_model(file).compile()
+class Setup(NamedTuple):
+    """All of an instance that its class reads."""
+
+    arguments: Arguments
+    model: mujoco.MjModel
+    frame_skip: int
+    origin: tuple[np.ndarray, np.ndarray]
 
 
-def _bodies(field: np.ndarray) -> np.ndarray:
-    """A per-body field without the world's entry, one row a simulation."""
-    return field[:, 1:].reshape(len(field), -1)
+def _limited(values: np.ndarray, limits: tuple[float, float]) -> np.ndarray:
+    return np.minimum(np.maximum(values, limits[0]), limits[1])
 
 
-def _observe_planar(data: Fields) -> np.ndarray:
-    return np.concatenate((data["qpos"][:, 1:], clip(data["qvel"], 10.0)), axis=1)
+def _inside(values: np.ndarray, limits: tuple[float, float]) -> np.ndarray:
+    return (limits[0] < values) & (values < limits[1])
 
 
-def _observe_state(skipped: int, data: Fields) -> np.ndarray:
-    return np.concatenate((data["qpos"][:, skipped:], data["qvel"]), axis=1)
-
-
-def _observe_ant(data: Fields) -> np.ndarray:
-    return np.concatenate((data["qpos"][:, 2:], data["qvel"], clip(_bodies(data["cfrc_ext"]), 1.0)), axis=1)
-
-
-def _observe_humanoid(data: Fields) -> np.ndarray:
-    state = (data["qpos"][:, 2:], data["qvel"], _bodies(data["cinert"]), _bodies(data["cvel"]))
-    return np.concatenate((*state, data["qfrc_actuator"][:, 6:], _bodies(data["cfrc_ext"])), axis=1)
+def _flat(field: np.ndarray) -> np.ndarray:
+    return field.reshape(len(field), -1)
 
 
 def _root_x(data: Fields, model: mujoco.MjModel) -> np.ndarray:
     return data["qpos"][:, 0]
 
 
-def _torso_x(data: Fields, model: mujoco.MjModel) -> np.ndarray:
-    return data["xpos"][:, 1, 0]
-
-
 def _mass_centre_x(data: Fields, model: mujoco.MjModel) -> np.ndarray:
     return np.einsum("b,nbj->nj", model.body_mass, data["xipos"])[:, 0] / model.body_mass.sum()
 
 
-def _score_endless(cost: float, data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
-    return speeds - cost * squares(actions), np.zeros(len(speeds), bool)
+def _task(setup: Setup, velocity_noise: Any = uniform, forward: Any = _root_x, **parts: Any) -> MujocoTask:
+    scale = setup.arguments["reset_noise_scale"]
+    return MujocoTask(
+        build=lambda: setup.model,
+        frame_skip=setup.frame_skip,
+        origin=setup.origin,
+        position_noise=uniform(scale),
+        velocity_noise=velocity_noise(scale),
+        forward=forward,
+        **parts,
+    )
 
 
-def _score_hopper(data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
-    qpos = data["qpos"]
-    healthy = upright(qpos, 0.7, np.inf, 0.2) & below(100.0, qpos[:, 2:], data["qvel"])
-    return speeds + healthy - 1e-3 * squares(actions), ~healthy
+def _observer(
+    given: Arguments, root: int, rest: Callable[[Fields], list[np.ndarray]]
+) -> Callable[[Fields], np.ndarray]:
+    """qpos, perhaps without the `root` coordinates of the place on the ground, and then the `rest`."""
+    skipped = root if given["exclude_current_positions_from_observation"] else 0
+    return lambda data: np.concatenate((data["qpos"][:, skipped:], *rest(data)), axis=1)
 
 
-def _score_walker(data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
-    healthy = upright(data["qpos"], 0.8, 2.0, 1.0)
-    return speeds + healthy - 1e-3 * squares(actions), ~healthy
+@dataclass(frozen=True)
+class _Score:
+    """The reward for speed and for health, less the costs of control and of contact."""
+
+    given: Arguments
+    version: int
+    healthy: Callable[[Fields], np.ndarray] | None = None
+    contact_cost: Callable[[Fields], np.ndarray] | None = None
+    precision: type = np.float32
+    """Of the control cost."""
+
+    def __call__(self, data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
+        given, terminated = self.given, np.zeros(len(speeds), bool)
+        gains = given.get("forward_reward_weight", 1) * speeds
+        costs = given["ctrl_cost_weight"] * squares(actions.astype(self.precision, copy=False))
+        if self.healthy:
+            paid = healthy = self.healthy(data)
+            if given["terminate_when_unhealthy"]:
+                terminated = ~healthy
+                paid = healthy | (self.version == 4)  # v4 also pays for the step of the fall.
+            gains = gains + paid * given["healthy_reward"]
+        if self.contact_cost:
+            costs = costs + self.contact_cost(data)
+        return gains - costs, terminated
 
 
-def _score_ant(data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
-    height = data["qpos"][:, 2]
-    healthy = (height >= 0.2) & (height <= 1.0)
-    contact = 5e-4 * squares(clip(data["cfrc_ext"].reshape(len(speeds), -1), 1.0))
-    return speeds + healthy - (0.5 * squares(actions) + contact), ~healthy
+def _endless(root: int, velocity_noise: Any, version: int, setup: Setup) -> MujocoTask:
+    observe = _observer(setup.arguments, root, lambda data: [data["qvel"]])
+    return _task(setup, velocity_noise, observe=observe, score=_Score(setup.arguments, version))
 
 
-def _score_humanoid(data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
-    height = data["qpos"][:, 2]
-    healthy = (height > 1.0) & (height < 2.0)
-    contact = np.minimum(5e-7 * squares(data["cfrc_ext"].reshape(len(speeds), -1)), 10.0)
-    return 1.25 * speeds + 5.0 * healthy - (0.1 * squares(actions.astype(float)) + contact), ~healthy
+def _planar(version: int, setup: Setup) -> MujocoTask:
+    given = setup.arguments
+
+    def healthy(data: Fields) -> np.ndarray:
+        qpos = data["qpos"]
+        well = _inside(qpos[:, 1], given["healthy_z_range"]) & _inside(
+            qpos[:, 2], given["healthy_angle_range"]
+        )
+        if "healthy_state_range" in given:
+            state = np.concatenate((qpos[:, 2:], data["qvel"]), axis=1)
+            well &= np.logical_and.reduce(_inside(state, given["healthy_state_range"]), axis=1)
+        return well
+
+    observe = _observer(given, 1, lambda data: [clip(data["qvel"], 10.0)])
+    return _task(setup, observe=observe, score=_Score(given, version, healthy))
 
 
-TASKS = {
-    "Hopper-v5": MujocoTask(
-        entry_point="gymnasium.envs.mujoco.hopper_v5:HopperEnv",
-        build=partial(_build, "hopper.xml"),
-        frame_skip=4,
-        position_noise=uniform(0.005),
-        velocity_noise=uniform(0.005),
-        observe=_observe_planar,
-        forward=_root_x,
-        score=_score_hopper,
-    ),
-    "Walker2d-v5": MujocoTask(
-        entry_point="gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv",
-        build=partial(_build, "walker2d_v5.xml"),
-        frame_skip=4,
-        position_noise=uniform(0.005),
-        velocity_noise=uniform(0.005),
-        observe=_observe_planar,
-        forward=_root_x,
-        score=_score_walker,
-    ),
-    "HalfCheetah-v5": MujocoTask(
-        entry_point="gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv",
-        build=partial(_build, "half_cheetah.xml"),
-        frame_skip=5,
-        position_noise=uniform(0.1),
-        velocity_noise=normal(0.1),
-        observe=partial(_observe_state, 1),
-        forward=_root_x,
-        score=partial(_score_endless, 0.1),
-    ),
-    "Swimmer-v5": MujocoTask(
-        entry_point="gymnasium.envs.mujoco.swimmer_v5:SwimmerEnv",
-        build=partial(_build, "swimmer.xml"),
-        frame_skip=4,
-        position_noise=uniform(0.1),
-        velocity_noise=uniform(0.1),
-        observe=partial(_observe_state, 2),
-        forward=_root_x,
-        score=partial(_score_endless, 1e-4),
-    ),
-    "Ant-v5": MujocoTask(
-        entry_point="gymnasium.envs.mujoco.ant_v5:AntEnv",
-        build=partial(_build, "ant.xml"),
-        frame_skip=5,
-        position_noise=uniform(0.1),
-        velocity_noise=normal(0.1),
-        observe=_observe_ant,
-        forward=_torso_x,
-        score=_score_ant,
+def _ant(version: int, setup: Setup) -> MujocoTask:
+    given = setup.arguments
+    body, (low, high) = setup.model.body(given.get("main_body", "torso")).id, given["healthy_z_range"]
+    shown = given["include_cfrc_ext_in_observation" if version == 5 else "use_contact_forces"]
+    charged = version == 5 or bool(shown)
+    first = 6 if version == 5 else 0  # v5 leaves out the world's entry.
+
+    def forces(data: Fields) -> np.ndarray:
+        return _limited(_flat(data["cfrc_ext"]), given["contact_force_range"])
+
+    def healthy(data: Fields) -> np.ndarray:
+        return (low <= data["qpos"][:, 2]) & (data["qpos"][:, 2] <= high)
+
+    def contact_cost(data: Fields) -> np.ndarray:
+        return given["contact_cost_weight"] * squares(forces(data))
+
+    return _task(
+        setup,
+        normal,
+        lambda data, model: data["xpos"][:, body, 0],
+        observe=_observer(
+            given, 2, lambda data: [data["qvel"], forces(data)[:, first:]] if shown else [data["qvel"]]
+        ),
+        score=_Score(given, version, healthy, contact_cost if charged else None),
         outputs=("xpos",),
-        contact_forces=True,
-    ),
-    "Humanoid-v5": MujocoTask(
-        entry_point="gymnasium.envs.mujoco.humanoid_v5:HumanoidEnv",
-        build=partial(_build, "humanoid.xml"),
-        frame_skip=5,
-        position_noise=uniform(0.01),
-        velocity_noise=uniform(0.01),
-        observe=_observe_humanoid,
+        contact_forces=charged,
+    )
+
+
+def _humanoid(version: int, setup: Setup) -> MujocoTask:
+    given = setup.arguments
+    # v5 leaves out the entries of the world and of the free joint, and takes only True for yes.
+    shown = {
+        name: first if version == 5 else 0
+        for name, first in {"cinert": 10, "cvel": 6, "qfrc_actuator": 6, "cfrc_ext": 6}.items()
+        if given.get(f"include_{name}_in_observation", True) is True
+    }
+
+    def rest(data: Fields) -> list[np.ndarray]:
+        return [data["qvel"], *(_flat(data[name])[:, first:] for name, first in shown.items())]
+
+    def healthy(data: Fields) -> np.ndarray:
+        return _inside(data["qpos"][:, 2], given["healthy_z_range"])
+
+    def contact_cost(data: Fields) -> np.ndarray:
+        cost = given["contact_cost_weight"] * squares(_flat(data["cfrc_ext"]))
+        return _limited(cost, given["contact_cost_range"])
+
+    return _task(
+        setup,
         forward=_mass_centre_x,
-        score=_score_humanoid,
+        observe=_observer(given, 2, rest),
+        score=_Score(given, version, healthy, contact_cost if version == 5 else None, np.float64),
         outputs=("xipos", "cinert", "cvel", "qfrc_actuator"),
         contact_forces=True,
-    ),
+    )
+
+
+def _pendulum(version: int, setup: Setup) -> MujocoTask:
+    def observe(data: Fields) -> np.ndarray:
+        return np.concatenate((data["qpos"], data["qvel"]), axis=1)
+
+    def score(data: Fields, speeds: np.ndarray, actions: np.ndarray) -> Scores:
+        fallen = np.abs(observe(data)[:, 1]) > 0.2
+        return 1.0 - fallen, fallen
+
+    return _task(setup, observe=observe, score=score)
+
+
+_FAMILIES: dict[str, Callable[[int, Setup], MujocoTask]] = {
+    "hopper": _planar,
+    "walker2d": _planar,
+    "half_cheetah": partial(_endless, 1, normal),
+    "swimmer": partial(_endless, 2, uniform),
+    "ant": _ant,
+    "humanoid": _humanoid,
+    "inverted_pendulum": _pendulum,
 }
+CHECKSUMS = {
+    "mujoco_env": 0xE92D8B3C,
+    "hopper_v4": 0x2A9332DC,
+    "hopper_v5": 0x56DE08A8,
+    "walker2d_v4": 0x57F2CAE9,
+    "walker2d_v5": 0xDFC15CB7,
+    "half_cheetah_v4": 0xB0344982,
+    "half_cheetah_v5": 0x46995A2A,
+    "swimmer_v4": 0xBC21E0AC,
+    "swimmer_v5": 0x9E4B57A3,
+    "ant_v4": 0x97639D07,
+    "ant_v5": 0x5D90C832,
+    "humanoid_v4": 0x7122BB12,
+    "humanoid_v5": 0x73B56C85,
+    "inverted_pendulum_v5": 0x487255A5,
+}
+"""Of the code that the formulas follow, by module of `gymnasium.envs.mujoco`."""
+
+
+def task_of(module: str, setup: Setup) -> MujocoTask:
+    family, _, version = module.rpartition("_v")
+    return _FAMILIES[family](int(version), setup)

@@ -19,8 +19,6 @@ Noise = Callable[[np.random.Generator, int], np.ndarray]
 class MujocoTask:
     """Each formula treats the rows apart and uses no BLAS, so that a row never depends on the others."""
 
-    entry_point: str
-    """The Gymnasium environment whose default arguments these formulas reproduce."""
     build: Callable[[], mujoco.MjModel]
     frame_skip: int
     position_noise: Noise
@@ -31,6 +29,8 @@ class MujocoTask:
     """(n,) forward positions, whose change over a step gives the speed. With `refresh`, the speeds."""
     score: Callable[[Fields, np.ndarray, np.ndarray], Scores]
     """From the fields, the speeds and the clipped float32 actions."""
+    origin: tuple[np.ndarray, np.ndarray] | None = None
+    """The qpos and qvel to which a reset adds its noise. Default: the model's own pose, at rest."""
     outputs: tuple[str, ...] = ()
     """The derived fields that the formulas read, beside qpos and qvel."""
     refresh: int = 0
@@ -57,14 +57,3 @@ def squares(rows: np.ndarray) -> np.ndarray:
 def clip(values: np.ndarray, limit: float) -> np.ndarray:
     """`np.clip` to +-limit, at a third of its overhead."""
     return np.minimum(np.maximum(values, -limit), limit)
-
-
-def upright(qpos: np.ndarray, low: float, high: float, pitch: float) -> np.ndarray:
-    """Whether a planar body's height and pitch are inside their open ranges."""
-    height = qpos[:, 1]
-    return (height > low) & (height < high) & (np.abs(qpos[:, 2]) < pitch)
-
-
-def below(limit: float, qpos: np.ndarray, qvel: np.ndarray) -> np.ndarray:
-    """Whether every entry of a row is smaller in size than `limit`."""
-    return np.maximum.reduce(np.abs(np.concatenate((qpos, qvel), axis=1)), axis=1) < limit

@@ -1,4 +1,4 @@
-"""Stepping without MuJoCo's profiling clock, which takes a fifth to a half of a small model's time."""
+"""Stepping without MuJoCo's profiling clock, which takes a sixth to a half of a small model's time."""
 
 import ctypes
 import sys
