@@ -22,6 +22,7 @@ from varkit.agents.given import as_agent
 from varkit.policies import derivatives
 from varkit.policies.inputs import Form
 from varkit.policies.module import ModulePolicy
+from varkit.policies.outer import outer_products, step_gram, weighted_pieces
 
 X = np.random.default_rng(0).normal(size=(11, 3)).astype(np.float32)
 
@@ -150,6 +151,12 @@ def assert_products(case, policy, x, native):
     for index, block in enumerate(policy.blocks.values()):
         assert norms[index] == pytest.approx((u * u)[:, block].sum(1), **close)
         assert grams[index] == pytest.approx((u * v)[:, block].sum(1), **close)
+    if outers := outer_products(jacobian, s):
+        assert step_gram(outers) == pytest.approx(u @ u.T, **close)
+        weights, total = rng.normal(size=(2, len(x))), np.zeros((2, u.shape[1]))
+        for start, piece in weighted_pieces(outers, weights):
+            total[:, start : start + piece.shape[1]] += piece
+        assert total == pytest.approx(weights @ u, **close)
     if case.actions is modules.TWO:
         direction, p = rng.normal(size=u.shape[1]), family.probabilities(jacobian.outputs)
         scores = [slow_scores(case, native, np.full(len(x), a)) for a in range(2)]
@@ -185,7 +192,7 @@ def test_each_shape_has_autograds_products_and_is_left_alone(name):
         ("with_value", {}),
         ("guarded", {}),
         ("continuous_cleanrl", {"actor_logstd": "mapped"}),
-        ("normed", {"body.1.weight": "mapped", "body.1.bias": "mapped"}),
+        ("normed", {}),
         ("twice", {"loop.weight": "mapped", "loop.bias": "mapped"}),
         ("tied", {"layer.weight": "mapped"}),
         ("convolving", {"body.0.weight": "mapped", "body.0.bias": "mapped"}),

@@ -124,12 +124,12 @@ def test_kl_matches_torch(gaussian):
 
 
 def test_another_distribution_is_refused_by_name():
-    class Beta(nn.Linear):
+    class Gamma(nn.Linear):
         def forward(self, x):
-            return distributions.Beta(super().forward(x).exp(), 1.0)
+            return distributions.Gamma(super().forward(x).exp(), 1.0)
 
-    with pytest.raises(varkit.UsageError, match="returns a Beta"):
-        ModulePolicy.wrap(Beta(3, 1), X)
+    with pytest.raises(varkit.UsageError, match="returns a Gamma"):
+        ModulePolicy.wrap(Gamma(3, 1), X)
 
 
 class Masked(nn.Linear):

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from varkit.baselines.protocol import Control, Steps
-from varkit.baselines.regression import Regressor
+from varkit.baselines.regression import Regressor, indicators
 from varkit.core.errors import UsageError
 from varkit.core.reprs import short_repr
 from varkit.policies import (
@@ -47,11 +47,11 @@ class NeuralActionBaseline:
         family = steps.policy.family
         inputs = self._state(steps.observations, steps.times)
         if is_discrete(family):
-            heads = _taken(family, steps.actions)
+            heads, options = _taken(family, steps.actions)
         else:
             z = _reparameterized(family).standardized(steps.policy.outputs(steps.observations), steps.actions)
-            inputs, heads = np.hstack([inputs, z]), np.ones((len(inputs), 1))
-        return replace(self, regressor=self.regressor.fit(inputs, heads, steps.targets, rng))
+            inputs, heads, options = np.hstack([inputs, z]), np.ones((len(inputs), 1)), None
+        return replace(self, regressor=self.regressor.fit(inputs, heads, steps.targets, rng, options=options))
 
     def control(
         self, policy: Policy, observations: np.ndarray, times: np.ndarray, actions: np.ndarray
@@ -59,7 +59,7 @@ class NeuralActionBaseline:
         family, outputs, state = policy.family, policy.outputs(observations), self._state(observations, times)
         if not is_discrete(family):
             return self._continuous(_reparameterized(family), outputs, state, actions)
-        taken = _taken(family, actions)
+        taken = indicators(*_taken(family, actions))
         terms = self.regressor.terms(state, taken.shape[1])
         # The correction is sum_a pi(a) phi(a) s(a). For logits, that is the Fisher matrix times phi.
         if type(family) is MultiBernoulli:
@@ -86,12 +86,10 @@ class NeuralActionBaseline:
         return np.concatenate([observations, self.timed * times[:, None]], axis=1, dtype=np.float32)
 
 
-def _taken(family: Family, actions: np.ndarray) -> np.ndarray:
-    """(n, options): 1 at the option that each choice took."""
+def _taken(family: Family, actions: np.ndarray) -> tuple[np.ndarray, int]:
+    """The option that each choice took (n, choices), counted through all the choices, and their number."""
     sizes = np.array(family.sizes if has_logits(family) else [family.size])
-    taken = np.zeros((len(actions), sizes.sum()), np.float32)
-    np.put_along_axis(taken, actions.reshape(len(actions), -1) + sizes.cumsum() - sizes, 1, axis=1)
-    return taken
+    return actions.reshape(len(actions), -1) + sizes.cumsum() - sizes, int(sizes.sum())
 
 
 def _reparameterized(family: Family) -> Reparameterized:

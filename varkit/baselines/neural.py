@@ -6,8 +6,8 @@ import numpy as np
 
 from varkit.baselines.protocol import Steps
 from varkit.baselines.regression import Regressor
+from varkit.core.memory import row_chunks
 from varkit.core.reprs import short_repr
-from varkit.core.threads import chunks
 from varkit.episodes.returns import time_left
 
 CHUNK = 16_384
@@ -51,7 +51,7 @@ class NeuralBaseline:
 
 def _score_norms(steps: Steps) -> np.ndarray:
     norms = []
-    for rows in chunks(len(steps.times), CHUNK):
+    for rows in row_chunks(len(steps.times), steps.policy.family.size, CHUNK):
         jacobian = steps.policy.linearize(steps.observations[rows])
         norms.append(jacobian.norms(steps.policy.family.score(jacobian.outputs, steps.actions[rows])).sum(0))
     return np.concatenate(norms)

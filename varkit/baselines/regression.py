@@ -18,6 +18,13 @@ VALIDATION_ROWS = 20_000
 VALIDATIONS = 20
 
 
+def indicators(columns: np.ndarray, count: int) -> np.ndarray:
+    """(n, count): 1 in each row's `columns` (n, choices)."""
+    table = np.zeros((len(columns), count), np.float32)
+    np.put_along_axis(table, columns, 1, axis=1)
+    return table
+
+
 @dataclass(frozen=True, eq=False)
 class Regressor:
     """Predicts sum_j heads_j f_j(inputs), for a network f and known `heads`.
@@ -59,9 +66,13 @@ class Regressor:
         targets: np.ndarray,
         rng: np.random.Generator,
         weights: np.ndarray | None = None,
+        options: int | None = None,
     ) -> "Regressor":
-        """inputs (n, d), heads (n, outputs), targets and weights (n,)."""
-        n, outputs = heads.shape
+        """inputs (n, d), heads (n, outputs), targets and weights (n,).
+
+        With `options`, there are that many heads, and `heads` (n, choices) lists those that are 1.
+        """
+        n, outputs = len(heads), options or heads.shape[1]
         mean, spread = (x.astype(np.float32) for x in mean_and_spread(inputs[:: ceil(n / MOMENT_ROWS)]))
         target_mean, target_spread = map(float, mean_and_spread(targets))
         if self.state is None:
@@ -76,7 +87,8 @@ class Regressor:
         weights = np.ones(n) if weights is None else weights / max(weights.mean(), 1e-300)
         data = (
             inputs,
-            *(x.astype(np.float32) for x in (heads, (targets - target_mean) / target_spread, weights)),
+            heads.astype(np.intp if options else np.float32),
+            *(x.astype(np.float32) for x in ((targets - target_mean) / target_spread, weights)),
         )
         updates = self.updates if self.epochs is None else self.epochs * ceil(n / self.minibatch)
         if self.thorough and n >= 5:
@@ -93,7 +105,7 @@ class Regressor:
         for count, rate in enumerate(rates.tolist(), start=self.count + 1):
             rows = rng.integers(len(data[0]), size=self.minibatch)
             inputs, heads, targets, weights = (x.take(rows, axis=0) for x in data)
-            tape = network.record(layers, normalizer(inputs))
+            heads, tape = self._dense(heads), network.record(layers, normalizer(inputs))
             errors = (np.einsum("ij,ij->i", tape.outputs, heads) - targets) * weights / self.minibatch
             gradient = networks.pullback(layers, tape, errors[:, None] * heads)
             first += 0.1 * (gradient - first)
@@ -111,7 +123,9 @@ class Regressor:
         inputs, heads, targets, weights = (x[split :: ceil(split / 4 / VALIDATION_ROWS)] for x in data)
 
         def loss(model: Regressor) -> float:
-            return float(weights @ ((model._apply(inputs) * heads).sum(1) - targets) ** 2)
+            parts = chunks(len(inputs), CHUNK)
+            fits = [(model._apply(inputs[rows]) * self._dense(heads[rows])).sum(1) for rows in parts]
+            return float(weights @ (np.concatenate(fits) - targets) ** 2)
 
         history = [self]
         for rates in np.array_split(np.linspace(self.rate, 0, updates, endpoint=False), VALIDATIONS):
@@ -119,6 +133,9 @@ class Regressor:
                 replace(history[-1], state=np.array(history[-1].state))._descend(train, rates, rng)
             )
         return min(history, key=loss)
+
+    def _dense(self, heads: np.ndarray) -> np.ndarray:
+        return indicators(heads, self.outputs) if heads.dtype.kind == "i" else heads
 
     def _apply(self, inputs: np.ndarray) -> np.ndarray:
         network, layers, normalizer = self._parts()

@@ -4,6 +4,7 @@ The inner products of one observation's gradients come by the first of three pat
 on the user's own policy, chosen for each parameter:
 
 factored  A linear layer that is used once has the gradient outer(delta, x), so they are |x|^2 delta . delta'.
+          Likewise, that of a LayerNorm's weight is delta times its standardised input.
 mapped    `vmap` gives each observation its own view of the parameter, and one backward pass fills them all.
 plain     One pass of autograd for each observation.
 """
@@ -26,6 +27,7 @@ from varkit.core.errors import UsageError
 from varkit.core.threads import chunks
 from varkit.policies.adoption import Adopted, reached, require_independent_rows
 from varkit.policies.copies import recording
+from varkit.policies.outer import Outer
 
 ROWS = 4096
 """The most observations in one pass."""
@@ -33,6 +35,8 @@ FLOATS = 4_000_000
 """About the most activations, or entries of per-sample gradients, in one pass."""
 KEPT_FLOATS = 32_000_000
 """A Jacobian with no more activations than this keeps them between its products."""
+MOST_UNFACTORED = 16_384
+"""The most parameters whose per-sample gradients may stand among a policy's outer products."""
 
 Grams = dict[str, Tensor]
 """For each parameter, (n, c, c): the inner products of the gradients that cotangents (n, c, k) give."""
@@ -63,7 +67,7 @@ def _gram(gradients: Tensor) -> Tensor:
 
 
 class Layer(NamedTuple):
-    """One use of a linear layer on (n, inputs)."""
+    """One use of a linear layer, or of a LayerNorm's scale and shift, on (n, inputs)."""
 
     inputs: Tensor
     output: graph.GradientEdge
@@ -71,6 +75,13 @@ class Layer(NamedTuple):
     weight: int
     bias: int
     """The ids of its tensors."""
+    elementwise: bool = False
+
+    def factors(self, tensor: Tensor, delta: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A tensor's gradients, from deltas (c, n, outputs): the first, times any second (n, inputs)."""
+        if id(tensor) != self.weight:
+            return delta, None
+        return (delta * self.inputs, None) if self.elementwise else (delta, self.inputs)
 
 
 class _Layers(TorchFunctionMode):
@@ -87,6 +98,10 @@ class _Layers(TorchFunctionMode):
             if function is nn.functional.linear and not kwargs and args[0].shape[:-1] == (self.rows,):
                 x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
                 self.layers.append(Layer(x.detach(), graph.get_gradient_edge(result), id(weight), id(bias)))
+            elif function is nn.functional.layer_norm and args[0].shape[:-1] == (self.rows,):
+                x = function(args[0].detach(), args[1], eps=kwargs["eps"])
+                ids = id(kwargs["weight"]), id(kwargs["bias"])
+                self.layers.append(Layer(x, graph.get_gradient_edge(result), *ids, elementwise=True))
         return result
 
 
@@ -115,7 +130,7 @@ class Tape(NamedTuple):
 
     outputs: Tensor
     layers: dict[str, Layer]
-    """For each parameter whose only use was in a linear layer."""
+    """For each parameter whose only use was in such a layer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,22 +182,35 @@ class Derivatives:
         if self.adopted.branches and call.batched:
             with call.copy.running():
                 require_independent_rows(call, x, outputs, 2)
-        once = {key: layer for layer in seen.layers for key in layer[2:] if seen.uses[key] == 1}
+        once = {
+            key: layer for layer in seen.layers for key in (layer.weight, layer.bias) if seen.uses[key] == 1
+        }
         return Tape(outputs, {name: once[id(t)] for name, t in self.tensors.items() if id(t) in once})
 
-    def factored(self, tape: Tape, cotangents: Tensor, names: Sequence[str]) -> Grams:
+    def factors(
+        self, tape: Tape, cotangents: Tensor, names: Sequence[str]
+    ) -> dict[str, tuple[Tensor, Tensor | None]]:
         layers = {id(tape.layers[name]): tape.layers[name] for name in names}
-        deltas = _each(tape.outputs, [layer.output for layer in layers.values()], cotangents)
-        grams = {key: _gram(delta) for key, delta in zip(layers, deltas, strict=True) if delta is not None}
+        each = _each(tape.outputs, [layer.output for layer in layers.values()], cotangents)
+        deltas = dict(zip(layers, each, strict=True))
         return {
-            name: grams[id(layer)]
-            * (_gram(layer.inputs[None]) if layer.weight == id(self.tensors[name]) else 1)
+            name: tape.layers[name].factors(self.tensors[name], delta)
             for name in names
-            if id(layer := tape.layers[name]) in grams
+            if (delta := deltas[id(tape.layers[name])]) is not None
+        }
+
+    def factored(self, tape: Tape, cotangents: Tensor, names: Sequence[str]) -> Grams:
+        factors = self.factors(tape, cotangents, names)
+        distinct = {id(delta): delta for delta, _ in factors.values()}
+        grams = {key: _gram(delta) for key, delta in distinct.items()}
+        return {
+            name: grams[id(delta)] * (1 if x is None else _gram(x[None]))
+            for name, (delta, x) in factors.items()
         }
 
     @recording()
-    def mapped(self, x: Tensor, cotangents: Tensor, names: Sequence[str]) -> Grams:
+    def per_sample(self, x: Tensor, cotangents: Tensor, names: Sequence[str]) -> dict[str, Tensor]:
+        """For each parameter, its gradients (c, n, ...), by the mapped path."""
         tensors = [self.tensors[name] for name in names]
         views = [tensor.detach().expand(len(x), *tensor.shape).requires_grad_() for tensor in tensors]
 
@@ -192,7 +220,10 @@ class Derivatives:
 
         with catch_warnings(action="ignore"):  # Of each operation that `vmap` runs in a loop.
             gradients = _each(torch.vmap(forward)(x, *views), views, cotangents)
-        return {name: _gram(g) for name, g in zip(names, gradients, strict=True) if g is not None}
+        return {name: g for name, g in zip(names, gradients, strict=True) if g is not None}
+
+    def mapped(self, x: Tensor, cotangents: Tensor, names: Sequence[str]) -> Grams:
+        return {name: _gram(g) for name, g in self.per_sample(x, cotangents, names).items()}
 
     @recording()
     def plain(self, x: Tensor, cotangents: Tensor, names: Sequence[str]) -> Grams:
@@ -331,6 +362,29 @@ class ModuleJacobian:
         for rows in derivatives.chunks(n, c * c * len(plain)) if plain else ():
             add(rows, derivatives.plain(self.x[rows], cotangents[rows], plain))
         return totals
+
+    def outer_products(self, cotangent: np.ndarray) -> list[Outer] | None:
+        """J' c of each observation, one parameter at a time, if nearly all of them factor."""
+        derivatives, n = self.derivatives, len(self.x)
+        tensors, paths, c = derivatives.tensors, derivatives.paths, torch.tensor(cotangent)[:, None]
+        mapped = [name for name in tensors if paths[name] == "mapped"]
+        if "plain" in paths.values() or sum(tensors[name].numel() for name in mapped) > MOST_UNFACTORED:
+            return None
+        tape = self._kept[0][1] if self._kept and len(self._kept) == 1 else derivatives.tape(self.x)
+        factored = [name for name in tensors if name not in mapped]
+        if not set(factored) <= set(tape.layers):
+            return None
+        found = derivatives.factors(tape, c, factored)
+        if mapped:
+            found |= {name: (g, None) for name, g in derivatives.per_sample(self.x, c, mapped).items()}
+        outers, start = [], 0
+        for name, tensor in tensors.items():
+            if name in found:
+                delta, inputs = found[name]
+                factors = (torch.ones(n), delta) if inputs is None else (delta, inputs)
+                outers.append(Outer(start, *(x.reshape(n, -1).float().numpy() for x in factors)))
+            start += tensor.numel()
+        return outers or None
 
     def norms(self, cotangent: np.ndarray) -> np.ndarray:
         return self._grams(torch.tensor(cotangent)[:, None])[..., 0, 0]

@@ -1,21 +1,27 @@
 """The fast policy: an MLP in NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import zip_longest
+from operator import iadd
 from typing import Self
 
 import numpy as np
 
 from varkit import networks
+from varkit.core.memory import row_chunks
 from varkit.core.reprs import short_repr
 from varkit.core.threads import chunks, threaded_map
 from varkit.networks import Layers, Network, Normalizer, Tape
 from varkit.policies.correlated import CorrelatedGaussian
 from varkit.policies.families import Categorical, Family, Gaussian
+from varkit.policies.outer import Outer
 
 CHUNK = 2048
 """Observations in one pass: few enough that their activations stay in the cache."""
+KEPT_FLOATS = 2**26
+"""A Jacobian keeps this many activations between its products, and works the others out again."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,16 +113,18 @@ class MLPPolicy:
 
     def linearize(self, observations: np.ndarray, threads: int = 1) -> "MLPJacobian":
         """The derivative of `outputs` with respect to `parameters`, at these observations."""
+        parts = chunks(len(observations), CHUNK)
+        kept = parts[: max(1, KEPT_FLOATS // (CHUNK * 2 * sum(self.network.sizes)))]
+        tapes = threaded_map(lambda rows: self._record(observations[rows]), kept, threads)
+        return MLPJacobian(self, observations, list(zip_longest(parts, tapes)), threads)
 
-        def record(rows: slice) -> tuple[slice, Tape]:
-            return rows, self.network.record(self.layers, self.inputs(observations[rows]))
-
-        return MLPJacobian(self, threaded_map(record, chunks(len(observations), CHUNK), threads), threads)
+    def _record(self, observations: np.ndarray) -> Tape:
+        return self.network.record(self.layers, self.inputs(observations))
 
     def score_grams(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The scores' inner products (B, n, n) within each of B sets of n steps, with no score formed."""
         (count, steps), size = observations.shape[:2], self.network.sizes[-1]
-        tape = self.network.record(self.layers, self.inputs(np.concatenate(observations)))
+        tape = self._record(np.concatenate(observations))
         scores = self.family.score(_append(tape.outputs, self.log_std), np.concatenate(actions))
         deltas = networks.backward(self.layers, tape, scores[:, :size].astype(np.float32))
 
@@ -145,59 +153,93 @@ class MLPJacobian:
     """
 
     policy: MLPPolicy
-    tapes: list[tuple[slice, Tape]]
+    observations: np.ndarray
+    tapes: list[tuple[slice, Tape | None]]
     threads: int
+
+    def _each(self, function: Callable[[slice, Tape], np.ndarray]) -> Iterator[np.ndarray]:
+        """`function` of each chunk's rows and tape, in order. Only a few results exist at a time."""
+
+        def one(chunk: tuple[slice, Tape | None]) -> np.ndarray:
+            rows, tape = chunk
+            return function(rows, tape or self.policy._record(self.observations[rows]))
+
+        for part in row_chunks(len(self.tapes), max(1, len(self.policy.parameters) // self.threads)):
+            yield from threaded_map(one, self.tapes[part], self.threads)
+
+    def _total(self, function: Callable[[slice, Tape], np.ndarray]) -> np.ndarray:
+        return reduce(iadd, self._each(function))
 
     @cached_property
     def outputs(self) -> np.ndarray:
-        return _append(np.concatenate([tape.outputs for _, tape in self.tapes]), self.policy.log_std)
+        parts = [
+            tape.outputs if tape else self.policy.outputs(self.observations[rows])[:, : self._size]
+            for rows, tape in self.tapes
+        ]
+        return _append(np.concatenate(parts), self.policy.log_std)
+
+    @property
+    def _size(self) -> int:
+        """The outputs that the network gives."""
+        return self.policy.network.sizes[-1]
 
     def _pull(self, tape: Tape, cotangent: np.ndarray) -> np.ndarray:
-        size = self.policy.network.sizes[-1]
-        network = networks.pullback(self.policy.layers, tape, cotangent[..., :size].astype(np.float32))
-        return np.concatenate([network, cotangent[..., size:].sum(-2)], axis=-1, dtype=np.float64)
+        own = cotangent[..., : self._size].astype(np.float32)
+        parts = [
+            *networks.gradient_parts(self.policy.layers, tape, own),
+            cotangent[..., self._size :].sum(-2),
+        ]
+        return np.concatenate(parts, axis=-1, dtype=np.float64)
 
     def pullback(self, cotangent: np.ndarray) -> np.ndarray:
-        def pull(chunk: tuple[slice, Tape]) -> np.ndarray:
-            return self._pull(chunk[1], cotangent[..., chunk[0], :])
-
-        return np.sum(threaded_map(pull, self.tapes, self.threads), axis=0)
+        return self._total(lambda rows, tape: self._pull(tape, cotangent[..., rows, :]))
 
     def fisher_product(self, direction: np.ndarray) -> np.ndarray:
         policy, outputs = self.policy, self.outputs
         along = MLPPolicy(policy.network, policy.family, direction.astype(np.float32))
 
-        def product(chunk: tuple[slice, Tape]) -> np.ndarray:
-            rows, tape = chunk
+        def product(rows: slice, tape: Tape) -> np.ndarray:
             change = _append(networks.pushforward(policy.layers, tape, along.layers), along.log_std)
             return self._pull(tape, policy.family.fisher(outputs[rows], change))
 
-        return np.sum(threaded_map(product, self.tapes, self.threads), axis=0) / len(outputs)
+        return self._total(product) / len(outputs)
+
+    def _deltas(self, tape: Tape, cotangent: np.ndarray) -> list[np.ndarray]:
+        return networks.backward(self.policy.layers, tape, cotangent[..., : self._size].astype(np.float32))
 
     def norms(self, cotangent: np.ndarray) -> np.ndarray:
-        size = self.policy.network.sizes[-1]
-
-        def norms(chunk: tuple[slice, Tape]) -> np.ndarray:
-            rows, tape = chunk
-            deltas = networks.backward(self.policy.layers, tape, cotangent[rows, :size].astype(np.float32))
+        def norms(rows: slice, tape: Tape) -> np.ndarray:
+            deltas = self._deltas(tape, cotangent[rows])
             parts = [(_squares(x) + 1) * _squares(d) for x, d in zip(tape.inputs, deltas, strict=True)]
             if self.policy.log_std.size:
-                parts.append(_squares(cotangent[rows, size:]))
+                parts.append(_squares(cotangent[rows, self._size :]))
             return np.array(parts, np.float64)
 
-        return np.concatenate(threaded_map(norms, self.tapes, self.threads), axis=1)
+        return np.concatenate(list(self._each(norms)), axis=1)
 
     def metrics(self) -> np.ndarray:
-        size, (n, k) = self.policy.network.sizes[-1], self.outputs.shape
-        metrics = np.zeros((len(self.policy.blocks), n, k, k))
-        for rows, tape in self.tapes:
+        size, k = self._size, self.outputs.shape[1]
+
+        def metrics(rows: slice, tape: Tape) -> np.ndarray:
+            found = np.zeros((len(self.policy.blocks), len(tape.outputs), k, k))
             basis = np.repeat(np.eye(size, dtype=np.float32)[:, None], len(tape.outputs), axis=1)
-            deltas = networks.backward(self.policy.layers, tape, basis)
-            for block, (x, delta) in enumerate(zip(tape.inputs, deltas, strict=True)):
+            for block, (x, delta) in enumerate(zip(tape.inputs, self._deltas(tape, basis), strict=True)):
                 gram = delta.transpose(1, 0, 2) @ delta.transpose(1, 2, 0)
-                metrics[block, rows, :size, :size] = (_squares(x) + 1)[:, None, None] * gram
-        metrics[-1, :, size:, size:] = np.eye(k - size)
-        return metrics
+                found[block, :, :size, :size] = (_squares(x) + 1)[:, None, None] * gram
+            found[-1, :, size:, size:] = np.eye(k - size)
+            return found
+
+        return np.concatenate(list(self._each(metrics)), axis=1)
+
+    def outer_products(self, cotangent: np.ndarray) -> list[Outer]:
+        """J' c of each observation, one layer at a time."""
+        policy, ones = self.policy, np.ones((len(cotangent), 1), np.float32)
+        tape = (len(self.tapes) == 1 and self.tapes[0][1]) or policy._record(self.observations)
+        layers = zip(policy.network.spans, tape.inputs, self._deltas(tape, cotangent), strict=True)
+        outers = [Outer(span.start, np.hstack([x, ones]), delta) for span, x, delta in layers]
+        if policy.log_std.size:
+            outers.append(Outer(policy.network.spans[-1].stop, ones, cotangent[:, self._size :]))
+        return outers
 
 
 def _squares(x: np.ndarray) -> np.ndarray:

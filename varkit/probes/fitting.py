@@ -23,7 +23,8 @@ def with_more_episodes(
 ) -> Batch:
     """The pilot, and enough further episodes to make up the share of `budget` that fitting gets."""
     parts = [pilot.trajectories]
-    steps, length = min(FIT_SHARE * budget, MAX_FIT_STEPS) - len(parts[0]), parts[0].lengths.mean()
+    steps = min(FIT_SHARE * budget, MAX_FIT_STEPS, subject.held_steps) - len(parts[0])
+    length = parts[0].lengths.mean()
     for index, part in enumerate(chunks(int(steps / length), max(1, int(subject.piece_steps() / length)))):
         if (kept := journal.get(name := f"fitting-{index}")) is None:
             data = subject.sample(part.stop - part.start, rng).trajectories

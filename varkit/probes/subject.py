@@ -12,6 +12,7 @@ from varkit.agents.record import Agent
 from varkit.config.env_kwargs import as_recorded
 from varkit.config.settings import ProbeConfig
 from varkit.core.errors import UsageError
+from varkit.core.memory import require_memory
 from varkit.core.threads import available_cores
 from varkit.episodes.rollout import collect
 from varkit.estimators import Batch
@@ -24,6 +25,10 @@ from varkit.updates.streamed.learner import Learner
 
 DEFAULT_GAMMA, DEFAULT_LAMBDA = 0.99, 0.95
 PIECE_SECONDS = 5
+PARAMETER_BYTES = 80
+"""About what a probe holds for each parameter of a large policy."""
+WIDE, HELD_FLOATS = 512, 2**26
+"""Where an observation is longer than the first, a probe holds only the second at a time."""
 FAR = 50.0
 """An action at which every squashing has saturated."""
 
@@ -44,6 +49,7 @@ class Subject:
 
     @classmethod
     def open(cls, agent: Agent, config: ProbeConfig) -> "Subject":
+        require_memory(len(agent.policy.parameters), "parameters", PARAMETER_BYTES)
         if agent.env is None:
             raise UsageError(f"{agent.name} names no environment: give one with `env=`")
         spec, threads = agent.spec, config.threads or available_cores()
@@ -84,7 +90,15 @@ class Subject:
         A Python environment's speed is unknown, but people give a slow one a small budget.
         """
         speed = traits_of(self.simulator).nominal_speed
-        return int(PIECE_SECONDS * speed if speed else np.clip(budget / 30, 10_000, 80_000))
+        return int(
+            min(PIECE_SECONDS * speed if speed else np.clip(budget / 30, 10_000, 80_000), self.held_steps)
+        )
+
+    @property
+    def held_steps(self) -> float:
+        """The most steps whose observations to hold at once, short of whole episodes and batches."""
+        size = self.simulator.observation_size
+        return np.inf if size <= WIDE else max(1, HELD_FLOATS // size)
 
     def identity(self, pilot: Batch) -> list[Any]:
         """What shows that two commands measure the same agent on the same task."""

@@ -12,6 +12,7 @@ from typing import Annotated
 import numpy as np
 import xarray as xr
 
+from varkit.core.memory import row_chunks
 from varkit.estimators import Batch
 from varkit.policies.choices import chances, is_discrete
 from varkit.stats.estimate import Estimate
@@ -58,10 +59,12 @@ def tally(batch: Batch) -> Seen:
     # fixed space and in any order: if every episode has the same number, each bit is always 0 or always 1.
     marks = np.bincount(data.episodes, batch.returns) + 0.0
     choices = departures = 0
-    if is_discrete(family):
-        table = chances(family, batch.policy.outputs(data.observations))
-        choices = int(((table > 0).sum(axis=2) > 1).any(axis=1).sum())
-        departures = int((data.actions.reshape(len(data), -1) != table.argmax(axis=2)).any(axis=1).sum())
+    for rows in row_chunks(len(data), family.size) if is_discrete(family) else ():
+        table = chances(family, batch.policy.outputs(data.observations[rows]))
+        choices += int(((table > 0).sum(axis=2) > 1).any(axis=1).sum())
+        departures += int(
+            (data.actions[rows].reshape(len(table), -1) != table.argmax(axis=2)).any(axis=1).sum()
+        )
     return Seen(
         episodes=np.array(len(marks)),
         rewarded=np.array(np.count_nonzero(np.bincount(data.episodes, data.rewards != 0))),

@@ -24,7 +24,10 @@ def cross_sums(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
     (G, ..., P) -> (G, ...). Distinct groups are independent, so each product is unbiased for E a . E b.
     """
-    total_a, total_b = a.sum(axis=0, dtype=np.float64), b.sum(axis=0, dtype=np.float64)
+    total_a = a.sum(axis=0, dtype=np.float64)
+    if a is b:
+        return np.array([(x * (total_a - x)).sum(-1) for x in a])
+    total_b = b.sum(axis=0, dtype=np.float64)
     return np.array([(x * (total_b - y) + (total_a - x) * y).sum(-1) / 2 for x, y in zip(a, b, strict=True)])
 
 

@@ -11,12 +11,16 @@ import numpy as np
 
 from varkit.stats.estimate import Estimate
 from varkit.stats.jackknife import cross_sums, interval, norm_growth, pair_totals, ratio_interval, totals
+from varkit.stats.sketch import sketch_errors
 from varkit.stats.sums import Sums
 
 
 @dataclass(frozen=True, eq=False)
 class GradientSums(Sums):
-    """Over batches, each of which gives a gradient for every row, and an unbiased one for reference."""
+    """Over batches, each of which gives a gradient for every row, and an unbiased one for reference.
+
+    A large policy's vectors are sketched. Its norms are exact.
+    """
 
     reference: Annotated[np.ndarray, "parameter"]
     differences: Annotated[np.ndarray, "row", "parameter"]
@@ -25,8 +29,9 @@ class GradientSums(Sums):
     batches: np.ndarray
 
     @classmethod
-    def of_batch(cls, reference: np.ndarray, rows: np.ndarray) -> "GradientSums":
-        return cls(reference, rows - reference, np.einsum("rp,rp->r", rows, rows), np.array(1.0))
+    def of_rows(cls, rows: np.ndarray, norm2: np.ndarray, batches: float = 1.0) -> "GradientSums":
+        """The first row of each is the reference's."""
+        return cls(rows[0].copy(), rows[1:] - rows[0], norm2[1:], np.array(float(batches)))
 
     def compact(self) -> "GradientSums":
         """With its one large array in single precision."""
@@ -53,11 +58,12 @@ class Moments:
     raw: Raw
 
     @classmethod
-    def of(cls, groups: GradientSums) -> "Moments":
+    def of(cls, groups: GradientSums, sketched: bool) -> "Moments":
         r, d, n = groups.reference[:, None], groups.differences, groups.batches[:, None]
         pairs, shape = pair_totals(cross_sums(n, n))[:, None], (len(n) + 1, d.shape[1])
         factors = (r, r), (d, d), (d, r)
-        g2, bias2, along = (np.broadcast_to(pair_totals(cross_sums(a, b)) / pairs, shape) for a, b in factors)
+        cross = [cross_sums(a, b) + (sketch_errors(a, b, n[:, 0] > 0) if sketched else 0) for a, b in factors]
+        g2, bias2, along = (np.broadcast_to(pair_totals(x) / pairs, shape) for x in cross)
         raw = [
             (a.sum(0) * b.sum(0)).sum(-1, dtype=np.float64) / groups.batches.sum() ** 2 for a, b in factors
         ]

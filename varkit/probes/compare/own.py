@@ -15,6 +15,7 @@ from varkit.episodes.streams import Batching, Streams
 from varkit.estimators import Batch, Estimator, Undivided, Weights, needs_of
 from varkit.probes.compare import gradients
 from varkit.probes.compare.moments import GradientSums
+from varkit.stats.sketch import Sketch
 from varkit.stats.sums import Sums
 
 MOST_PASSES = 32
@@ -61,12 +62,17 @@ class OwnSums(Sums):
 
 def _sums(total: np.ndarray, norm2: np.ndarray, batches: float, pool: Batch, episodes: int) -> OwnSums:
     """The first row of `total` and of `norm2` is the reference's."""
-    grid = GradientSums(total[0], total[1:] - total[0], norm2[1:], np.array(float(batches))).compact()
+    grid = GradientSums.of_rows(total, norm2, batches).compact()
     return OwnSums(grid, np.array(float(pool.trajectories.offsets[episodes])), np.array(float(episodes)))
 
 
 def stream_sums(
-    streams: Streams, signals: Signals, pool: Batch, horizon: int, rng: np.random.Generator
+    streams: Streams,
+    signals: Signals,
+    pool: Batch,
+    horizon: int,
+    rng: np.random.Generator,
+    sketch: Sketch | None,
 ) -> OwnSums:
     """Each gradient is the mean over its batch's steps."""
     data, batching = pool.trajectories, streams.batching
@@ -79,7 +85,12 @@ def stream_sums(
         weights[2:] -= weights[2:].mean(axis=-1, keepdims=True)
     rows = np.take_along_axis(windows.rows, windows.kept, axis=-1)
     total, norm2 = gradients.batch_moments(
-        pool.policy, data.observations[rows], data.actions[rows], weights / rows.shape[1], pool.threads
+        pool.policy,
+        data.observations[rows],
+        data.actions[rows],
+        weights / rows.shape[1],
+        pool.threads,
+        sketch,
     )
     share = windows.worth / len(rows)
     sums = _sums(share * total, share * norm2, windows.worth, pool, len(data.lengths))
@@ -106,7 +117,9 @@ class Episodes:
         return True
 
 
-def episode_sums(episodes: Episodes, signals: Signals, pool: Batch, rng: np.random.Generator) -> OwnSums:
+def episode_sums(
+    episodes: Episodes, signals: Signals, pool: Batch, rng: np.random.Generator, sketch: Sketch | None
+) -> OwnSums:
     """Each gradient of the grid is the mean over its batch's episodes; the run's own, over its steps."""
     used = len(pool.trajectories.lengths) // episodes.count * episodes.count
     parts = [pool.trajectories.select(part.start, part.stop) for part in chunks(used, episodes.count)]
@@ -118,11 +131,11 @@ def episode_sums(episodes: Episodes, signals: Signals, pool: Batch, rng: np.rand
         weights = signals.at(batch, np.arange(len(data)), data.steps_left)
         if estimator and estimator.centred:
             weights[2:] -= weights[2:].mean(axis=-1, keepdims=True)
-        rows = np.array([batch.gradient(Weights(row)) for row in weights])
-        total, norm2 = total + rows, norm2 + np.einsum("rp,rp->r", rows, rows)
+        rows, squares = gradients.kept((batch.gradient(Weights(row)) for row in weights), sketch)
+        total, norm2 = total + rows, norm2 + squares
         if estimator:
             gradient = _run_gradient(estimator, batch, replace(pool, trajectories=parts[index - 1]), rng)
-            one = GradientSums.of_batch(gradient, gradient[None])
+            one = GradientSums.of_rows(*gradients.kept([gradient] * 2, sketch))
             run = run + one if run else one
     return replace(_sums(np.asarray(total), np.asarray(norm2), len(parts), pool, used), run=run)
 

@@ -14,10 +14,11 @@ from varkit.agents.record import Agent
 from varkit.baselines import NeuralBaseline
 from varkit.config.settings import MAX_BATCH_STEPS, MAX_BUDGET, MIN_UNITS, CompareConfig, TrainConfig
 from varkit.core.errors import UsageError
+from varkit.core.memory import require_memory
 from varkit.core.threads import chunks
 from varkit.episodes.streams import Streams
 from varkit.episodes.truncation import time_limit
-from varkit.estimators import Estimator, PolicyGradient, named_estimator, needs_of
+from varkit.estimators import Batch, Estimator, PolicyGradient, named_estimator, needs_of
 from varkit.probes.compare.own import Episodes, Signals, batching_of, own_batches
 from varkit.probes.compare.replicates import ComparisonSums, ReplicateOrder, Replication
 from varkit.probes.compare.summary import comparison_dataset
@@ -27,6 +28,7 @@ from varkit.probes.protocol import Figures, Probe
 from varkit.probes.runner import Runner
 from varkit.probes.unseen import open_limits
 from varkit.results.formatting import number
+from varkit.stats.sketch import Sketch
 from varkit.updates import batch_episodes
 
 GROUPS = 50
@@ -88,6 +90,7 @@ def _design(runner: Runner, config: CompareConfig, rows: dict[str, Estimator]) -
     agent, length = subject.agent, pilot.trajectories.lengths.mean()
     own_of = partial(own_batches, agent, config, subject.gae_lambda)
     _require_within_limits(config, length, own_of(pilot.trajectories.lengths))
+    _require_memory(config, pilot, own_of(pilot.trajectories.lengths))
     fitting = runner.fitting(config.replicates * config.episodes * length)
     fitting = replace(fitting, horizon=time_limit(fitting.trajectories, fitting.horizon))
     baseline = NeuralBaseline(thorough_regressor(fitting), horizon_aware=True)
@@ -111,6 +114,7 @@ def _design(runner: Runner, config: CompareConfig, rows: dict[str, Estimator]) -
         horizon=fitting.horizon,
         fold_steps=(training.cg_steps, training.cg_damping) if config.fold_cosine else None,
         seed=config.seed,
+        sketch=Sketch.of(agent.policy.blocks, config.seed),
     )
 
 
@@ -127,6 +131,18 @@ def _require_within_limits(config: CompareConfig, length: float, own: Streams | 
         raise UsageError(
             f"{config.replicates:,} replicates take over {MAX_BUDGET:,} steps, which is the limit"
         )
+
+
+def _require_memory(config: CompareConfig, pilot: Batch, own: Streams | Episodes | None) -> None:
+    """A batch is held whole: a few copies of its observations, and of the policy's outputs."""
+    data = pilot.trajectories
+    step = 16 * data.observations.shape[1] + 32 * pilot.policy.outputs(data.observations[:1]).shape[1]
+    require_memory(
+        config.episodes, "episodes in a batch", step * data.lengths.mean(), advice="Lower `episodes=`"
+    )
+    if own:
+        steps = own.steps if isinstance(own, Streams) else own.count * data.lengths.mean()
+        require_memory(steps, "steps in the agent's own batch", step)
 
 
 def _orders(design: Replication, replicates: int) -> list[list[ReplicateOrder]]:
@@ -161,6 +177,7 @@ def _result(runner: Runner, design: Replication, config: CompareConfig, sums: Co
             "The agent does not say how long its streams are, so these batches are whole episodes, which "
             "are not its own. Give `n_steps=` and `n_envs=`."
         )
+    notes += [design.sketch.note()] if design.sketch else []
     more = {"lagged_on": "the previous policy" if agent.previous_policy else "the same policy"}
     if own:
         more["batches"] = _describe(own)

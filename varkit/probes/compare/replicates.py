@@ -14,12 +14,14 @@ from varkit.episodes.streams import Streams
 from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch, Estimator, Needs, Weights, held_out_values, needs_of
 from varkit.policies import Policy
+from varkit.probes.compare.cosine import FoldSteps
+from varkit.probes.compare.gradients import kept
 from varkit.probes.compare.moments import GradientSums
 from varkit.probes.compare.own import Episodes, OwnSums, Signals, episode_sums, stream_sums
 from varkit.probes.subject import Subject
 from varkit.probes.unseen import Seen, tally
+from varkit.stats.sketch import Sketch
 from varkit.stats.sums import Sums
-from varkit.updates.trust_region import mean_cosine, natural_step
 
 
 class ReplicateOrder(NamedTuple):
@@ -77,6 +79,7 @@ class Replication:
     fold_steps: tuple[int, float] | None
     """The conjugate-gradient steps and the damping with which to compare the folds' natural steps."""
     seed: int
+    sketch: Sketch | None
 
     @cached_property
     def needs(self) -> list[Needs]:
@@ -124,13 +127,18 @@ class Replication:
             data, missing = Trajectories.join([data, more.trajectories]), 0
         pool = replace(measured, trajectories=data)
         if isinstance(own, Streams):
-            return stream_sums(own, self.signals, pool, self.subject.horizon, rng)
-        return episode_sums(own, self.signals, pool, rng)
+            return stream_sums(own, self.signals, pool, self.subject.horizon, rng, self.sketch)
+        return episode_sums(own, self.signals, pool, rng, self.sketch)
 
     def _replicate(
         self, batch: Batch, earlier: Batch | None, fresh: Batch | None, name: tuple[int, int]
     ) -> BatchSums:
-        data, gradients, details = batch.trajectories, [], []
+        data, details = batch.trajectories, []
+        unbiased = batch.returns - self.signals.reference(data.observations, data.times)
+        rows = [kept([batch.gradient(Weights(unbiased))], self.sketch)]
+        folds = (
+            FoldSteps(batch, *self.fold_steps, bool(self.sketch)) if self.fold_steps and not name[1] else None
+        )
         for estimator, needs in zip(self.estimators.values(), self.needs, strict=True):
             # Every row draws the same numbers, so that adding a row changes no other.
             rng, started = stream(self.seed, "fit", *name), perf_counter()
@@ -139,31 +147,20 @@ class Replication:
                 started = perf_counter()
             weights, fitted = estimator.weigh(batch, rng)
             seconds = perf_counter() - started
-            gradients.append(batch.gradient(weights))
-            cosine = self._fold_cosine(batch, needs.folds, weights) if name[1] == 0 else np.nan
+            rows.append(kept([batch.gradient(weights)], self.sketch))
+            cosine = np.nan
+            if folds and needs.folds and needs.folds > 1:
+                cosine = folds.cosine(weights, needs.folds, stream(self.seed, "folds", *name))
             error, steps = _held_out_error(batch, weights, fitted, fresh if needs.held_out else None)
             details.append((seconds, error, steps, np.nan_to_num(cosine), np.isfinite(cosine)))
 
-        unbiased = batch.returns - self.signals.reference(data.observations, data.times)
+        gradients, norm2 = map(np.concatenate, zip(*rows, strict=True))
         return BatchSums(
-            GradientSums.of_batch(batch.gradient(Weights(unbiased)), np.array(gradients)),
+            GradientSums.of_rows(gradients, norm2),
             Details(*np.array(details, np.float64).T, leading=("row",)),
             steps=np.array(float(len(data))),
             episode_return=data.episode_returns.mean(),
         )
-
-    def _fold_cosine(self, batch: Batch, folds: int | None, weights: Weights) -> float:
-        """The mean Fisher cosine between the steps that parameter averaging would take."""
-        if self.fold_steps is None or folds is None or folds < 2:
-            return np.nan
-        cotangent, steps = batch.cotangent(weights), []
-        for rows in batch.folds(folds):
-            jacobian = batch.jacobian_of(rows)
-            step = natural_step(
-                jacobian.fisher_product, jacobian.pullback(cotangent[rows]), 1.0, *self.fold_steps
-            )
-            steps.append(np.zeros(len(batch.policy.parameters)) if isinstance(step, str) else step)
-        return mean_cosine(np.array(steps), batch.jacobian.fisher_product)
 
 
 def _part(pool: Batch, index: int, count: int) -> Batch:

@@ -20,7 +20,7 @@ def comparison_dataset(design: Replication, sums: ComparisonSums, batches: np.nd
     batch_steps = totals(measured.steps) / replicates
     folds = np.array([needs.folds or np.nan for needs in design.needs])
     with np.errstate(all="ignore"):  # A ratio that the data cannot give is NaN or unbounded.
-        rows = Moments.of(measured.gradients)
+        rows = Moments.of(measured.gradients, bool(design.sketch))
         variables = _columns(rows, ("estimator",), "") | _differences(rows) | _details(measured, folds)
         variables |= {
             "noise_scale": _noise_scale(rows, ("estimator",), batch_steps),
@@ -47,7 +47,7 @@ def _own_batches(design: Replication, sums: OwnSums, batches: np.ndarray) -> xr.
     """All that rests on the agent's own batches."""
     own, signals, steps = design.own, design.signals, totals(sums.steps)
     length, batch_steps = steps / totals(sums.episodes), steps / totals(sums.grid.batches)
-    moments = Moments.of(sums.grid)
+    moments = Moments.of(sums.grid, bool(design.sketch))
     result, variance = xr.Dataset(), None
     if isinstance(own, Streams):
         if "agent" in signals.critics:
@@ -55,7 +55,7 @@ def _own_batches(design: Replication, sums: OwnSums, batches: np.ndarray) -> xr.
         # Like the rows of estimators, the grid is that of an episode's summed gradient.
         moments = moments.scaled(length)
     elif own and own.estimator and sums.run:
-        variance = Moments.of(sums.run).variance[:, 0]
+        variance = Moments.of(sums.run, bool(design.sketch)).variance[:, 0]
         # The number of episodes came from a rough mean length, which is now known better.
         wanted = Episodes.of_run(own.estimator, design.subject.agent.batch_steps or 1, length[0])
         variance *= own.count / wanted.count

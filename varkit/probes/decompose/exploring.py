@@ -5,10 +5,12 @@ follow them. So episodes and rollouts give each action a least chance, and are w
 likelihood ratios. The chances are small enough that no episode's weight passes e.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from varkit.core.memory import row_chunks
 from varkit.estimators import Batch
 from varkit.policies.choices import Choices, chances, has_logits
 
@@ -34,6 +36,13 @@ def ratios(family: Choices, logits: np.ndarray, drawn_from: np.ndarray, actions:
     return (own / other).prod(axis=(-2, -1))
 
 
+def _by_rows(batch: Batch, function: Callable[[np.ndarray, slice], np.ndarray]) -> np.ndarray:
+    """`function` of some rows' logits and of those rows, for the whole batch."""
+    observations, policy = batch.trajectories.observations, batch.policy
+    parts = row_chunks(len(observations), policy.family.size)
+    return np.concatenate([function(policy.outputs(observations[rows]), rows) for rows in parts])
+
+
 @dataclass(frozen=True)
 class Exploration:
     family: Choices
@@ -47,10 +56,10 @@ class Exploration:
         data, family = batch.trajectories, batch.policy.family
         if not has_logits(family):
             return None
-        logits = batch.policy.outputs(data.observations)
-        departures = (1 - chances(family, logits).max(axis=-1)).sum() / len(data.lengths)
-        exploration = cls(family, FORCED / (1 + departures), data.lengths.mean())
-        return exploration if (exploration.tilt(logits, data.times) != logits).any() else None
+        departures = _by_rows(batch, lambda logits, _: 1 - chances(family, logits).max(axis=-1))
+        exploration = cls(family, FORCED / (1 + departures.sum() / len(data.lengths)), data.lengths.mean())
+        rare = _by_rows(batch, lambda x, rows: (exploration.tilt(x, data.times[rows]) != x).any(axis=-1))
+        return exploration if rare.any() else None
 
     def tilt(self, logits: np.ndarray, times: np.ndarray | int) -> np.ndarray:
         """The logits to draw from. The odds fade past the usual length, so that their sum is bounded."""
@@ -61,8 +70,11 @@ class Exploration:
     def weights(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """For episodes drawn by `tilt`: the ratio of each step's past (n,), and of each episode (E,)."""
         data = batch.trajectories
-        logits = batch.policy.outputs(data.observations)
-        logs = np.log(ratios(self.family, logits, self.tilt(logits, data.times), data.actions))
+
+        def ratio(logits: np.ndarray, rows: slice) -> np.ndarray:
+            return ratios(self.family, logits, self.tilt(logits, data.times[rows]), data.actions[rows])
+
+        logs = np.log(_by_rows(batch, ratio))
         before = np.cumsum(logs) - logs
         before -= before[data.offsets[data.episodes]]
         return np.exp(before), np.exp(np.bincount(data.episodes, logs))

@@ -7,9 +7,11 @@ import numpy as np
 
 from varkit.baselines import ActionBaseline, Baseline, NeuralActionBaseline, NeuralBaseline
 from varkit.config.settings import DecomposeConfig
+from varkit.core.memory import row_chunks
 from varkit.episodes.returns import Critic, gae
 from varkit.episodes.truncation import time_limit
 from varkit.estimators import Batch
+from varkit.policies import Policy
 from varkit.probes.fitting import thorough_regressor
 from varkit.probes.subject import Subject
 
@@ -35,6 +37,20 @@ class Models:
         values = self.critic(data.observations, data.times)
         advantages = gae(data, values, batch.gamma, self.gae_lambda, self.critic if self.bootstrap else None)
         return np.array([batch.returns, advantages])
+
+    def action_values(
+        self, policy: Policy, observations: np.ndarray, times: np.ndarray, actions: np.ndarray
+    ) -> np.ndarray:
+        """(signals, n): what each of `actions` adds."""
+        parts = row_chunks(len(times), policy.family.size)
+        each = [
+            [
+                phi.control(policy, observations[rows], times[rows], actions[rows]).values
+                for phi in self.actions
+            ]
+            for rows in parts
+        ]
+        return np.concatenate(each, axis=1)
 
 
 Fit = Callable[[Subject, Batch, DecomposeConfig, np.random.Generator], Models]

@@ -21,9 +21,11 @@ from varkit.probes.decompose.extension import (
     require_extensible,
     require_same_design,
 )
+from varkit.probes.decompose.gradients import pair_sums
 from varkit.probes.decompose.models import Fit, Models, fit_models
 from varkit.probes.decompose.schedule import FIRST_WAVE, LATER_WAVES, Costs
-from varkit.probes.decompose.shard import Shard, Sharding, in_parts, pair_sums
+from varkit.probes.decompose.scores import require_room
+from varkit.probes.decompose.shard import Shard, Sharding, in_parts
 from varkit.probes.decompose.summary import terms_dataset
 from varkit.probes.decompose.sums import TermSums
 from varkit.probes.decompose.tables import tables
@@ -31,6 +33,7 @@ from varkit.probes.protocol import Figures, Probe
 from varkit.probes.runner import Runner
 from varkit.results.formatting import duration
 from varkit.stats.estimate import Estimate
+from varkit.stats.sketch import Sketch
 
 OWN_SECONDS_PER_STEP = 4e-6
 """About what the probe's networks add to the cost of sampling."""
@@ -45,6 +48,7 @@ def measure(
 ) -> xr.Dataset:
     # An extension repeats the first call's fit, so that both measure the same baselines.
     subject, fit_budget = runner.subject, config.budget if extend is None else first_budget(extend)
+    require_room(subject.agent.policy, runner.pilot.trajectories.observations)
     Costs.of(subject, runner.pilot, fit_budget).require(fit_budget, runner.steps)
     batch = runner.fitting(fit_budget)
     costs, spent = Costs.of(subject, batch, config.budget), runner.steps
@@ -57,6 +61,7 @@ def measure(
     models = fit(subject, batch, config, stream(config.seed, "fit"))
     settings = as_json(config) | subject.description()
     fingerprint = fingerprint_of(batch, models)
+    extension = 0 if extend is None else int(extend.attrs["extensions"]) + 1
     design = Sharding(
         subject,
         models,
@@ -65,12 +70,12 @@ def measure(
         config.seed,
         _critic_shares(replace(batch, horizon=subject.horizon), models),
         Exploration.of(batch),
+        Sketch.of(subject.agent.policy.blocks, config.seed, extension),
     )
     if extend is not None:
         require_same_design(extend, design, batch)
         require_extensible(extend, settings, fingerprint)
     del batch
-    extension = 0 if extend is None else int(extend.attrs["extensions"]) + 1
     ledger = _Ledger(design, config, extend)
     shards = _sample(ledger, costs, extension, runner)
 
@@ -88,7 +93,8 @@ def measure(
     }
     if config.precision:
         more["precision_reached"] = int(_relative_error(config, result, seen) <= config.precision)
-    result.attrs = runner.attributes(config, *subject.signal_notes()) | counts | more
+    notes = subject.signal_notes() + ([design.sketch.note()] if design.sketch else [])
+    result.attrs = runner.attributes(config, *notes) | counts | more
     if extend is not None:
         result.attrs["simulator_steps"] += int(extend.attrs["simulator_steps"])
     return unseen.open_limits(result, seen)
@@ -120,8 +126,9 @@ class _Ledger:
 
     def totals(self, shards: Shard) -> tuple[TermSums, unseen.Seen]:
         terms, seen, steps = shards.terms, shards.seen, shards.terms.isel(signal=0, part=0).steps
-        parts = [slice(None), *self.design.subject.agent.policy.blocks.values()]
-        products = [pair_sums(shards.gradients[..., parameters], steps) for parameters in parts]
+        sketch = self.design.sketch
+        blocks = sketch.parts if sketch else self.design.subject.agent.policy.blocks.values()
+        products = pair_sums(shards.gradients, steps, [slice(None), *blocks], bool(sketch))
         terms = replace(
             terms, products=terms.products + in_parts(products, after=len(self.design.time_edges) - 1)
         )

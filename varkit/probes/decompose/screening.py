@@ -7,7 +7,7 @@ branches are fresh: given the episodes, the weighted sum is unbiased for the sum
 
 import numpy as np
 
-from varkit.core.threads import chunks
+from varkit.core.memory import row_chunks
 from varkit.episodes.returns import discounted_sums, td_errors
 from varkit.estimators import Batch
 from varkit.probes.decompose.models import Models
@@ -38,7 +38,7 @@ def screen(
 def _fresh_norms(batch: Batch, rng: np.random.Generator) -> np.ndarray:
     """The summed squared score norms of a few more actions at each step."""
     family, norms = batch.policy.family, np.zeros(len(batch.trajectories))
-    for rows in chunks(len(norms), CHUNK):
+    for rows in row_chunks(len(norms), family.size, CHUNK):
         jacobian = batch.policy.linearize(batch.trajectories.observations[rows])
         for noise in family.noise(rng, FRESH_ACTIONS, len(jacobian.outputs)):
             actions = family.sample(jacobian.outputs, noise)
