@@ -18,6 +18,7 @@ OTHERS = (
     "advice",
     "forks",
     "meter",
+    "large",
 )
 
 
@@ -31,7 +32,8 @@ def main() -> None:
         "--phases",
         nargs="+",
         help="Of advice: agents, advice, judge, rivals, table. Of forks: curves, null, speed. "
-        "Of speed: trpo-hopper, variants-cheetah and the other keys of its PARTS. Default: all.",
+        "Of speed: trpo-hopper, variants-cheetah and the other keys of its PARTS. "
+        "Of large: wide, actions, observations, compare, time-bins, folds, module, norms. Default: all.",
     )
     parser.add_argument("--cases", nargs="+", help="Cases or halves of advice. Default: all.")
     parser.add_argument("--seeds", type=int, default=6, help="The judge's seeds for each arm of advice.")
