@@ -20,7 +20,7 @@ from tests.policies import modules
 from tests.policies.modules import Case, CleanRL, Module, logits, mlp, over
 from varkit.agents.given import as_agent
 from varkit.policies import derivatives
-from varkit.policies.inputs import Form
+from varkit.policies.inputs import forms
 from varkit.policies.module import ModulePolicy
 from varkit.policies.outer import outer_products, step_gram, weighted_pieces
 
@@ -256,7 +256,7 @@ def test_shaping_undoes_flattening(space):
 
     space.seed(0)
     native = space.sample()
-    shaped = Form(space, torch.float32, True, True)(modules.batch(spaces.flatten(space, native)))
+    shaped = next(forms(space, torch.float32, "shaped"))(modules.batch(spaces.flatten(space, native)))
     assert plain(shaped, True) == plain(native, False)
 
 
@@ -359,7 +359,7 @@ class Squashes(CleanRL):
 
 
 def accumulate(self, x):
-    self.total = self.body(x) + self.total.mean() / 2
+    self.total = self.body(x) + self.total.mean(0) / 2
     return self.total
 
 

@@ -101,7 +101,21 @@ def test_a_result_is_extended_only_with_its_own_arguments():
     measure = partial(varkit.decompose, varkit.problems.tabular().policy, "varkit/Tabular-v0", budget=5000)
     first = measure(env_kwargs={"gamma": 0.5})  # It changes no episode, so the fingerprint cannot tell.
     with pytest.raises(UsageError, match="cannot extend a result whose env_kwargs"):
-        measure(extend=first)
+        measure(extend=first, env_kwargs={"gamma": 0.6})
+    assert settings_of(measure(extend=first))["env_kwargs"] == {"gamma": 0.5}
+
+
+def test_an_extension_keeps_plain_arguments_and_asks_for_the_rest(capsys):
+    varkit.train(**SMALL, env="Paid-v0", env_kwargs={"Wage": 2}, out="run")
+    small = ["--budget", "1000", "--threads", "1"]
+    pairs = ["Wage=3", "bonus=(1,2)", "grade=a/b"]
+    assert main(["decompose", "--env-kwargs", *pairs, "run", "--out", "d.nc", *small]) == 0
+    command = ["decompose", "run", "--extend", "d.nc", *small]
+    assert main(command) == 2 and capsys.readouterr().err.endswith("give --env-kwargs grade=a/b\n")
+    assert main([*command, "--env-kwargs", "grade=a/b", "Wage=4"]) == 2
+    assert main([*command, "--env-kwargs", "grade=a/b"]) == 0
+    assert pay(varkit.load("d.nc")) == pytest.approx(1013)
+    assert main(["compare", "--folds", "1", "run"]) == 2 and "Put it before" in capsys.readouterr().err
 
 
 def test_flags_override_a_files_arguments_one_by_one(working_folder):

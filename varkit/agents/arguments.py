@@ -2,13 +2,14 @@
 
 import inspect
 import re
-import shlex
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from varkit.agents.record import Agent
+from varkit.config.env_kwargs import as_typed, storable
 from varkit.config.settings import FACTORY, TrainConfig
 from varkit.core.errors import UsageError
 from varkit.simulators import EnvSource, EnvSpec
@@ -22,6 +23,11 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, str):
         return bool(re.fullmatch(r"[\w-]*", value))
     return isinstance(value, int | float | None)
+
+
+def kept_arguments(stored: Any, typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that a stored result may give, under those that the user typed."""
+    return {key: x for key, x in (storable(stored) or {}).items() if is_plain(x)} | dict(typed)
 
 
 def _same_id(one: EnvSpec, other: EnvSpec) -> bool:
@@ -49,7 +55,7 @@ def from_stored_run(config: TrainConfig, given: EnvSpec, name: str) -> tuple[Env
     if module and module not in sys.modules and not (given.id or given.factory):
         wanted.append(f"`env={own.id!r}`")
     if untyped := {key: x for key, x in kept.items() if key not in given.arguments and not is_plain(x)}:
-        wanted.append(" ".join(["`env_kwargs=`", *(shlex.quote(f"{key}={x}") for key, x in untyped.items())]))
+        wanted.append(as_typed(untyped))
     if wanted:
         raise UsageError(
             f"{name}: varkit imports no module, and passes on no text such as a path, that only a stored "

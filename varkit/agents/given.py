@@ -1,9 +1,11 @@
 """An `Agent` from a policy in any form that users have."""
 
+import inspect
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,17 +14,21 @@ from varkit.agents.load import is_series, load_agent
 from varkit.agents.record import Agent
 from varkit.agents.series import find_checkpoints
 from varkit.core.errors import UsageError
+from varkit.core.importing import fault_of
 from varkit.core.seeding import stream
 from varkit.core.threads import serial_blas
 from varkit.episodes.returns import Critic
 from varkit.episodes.rollout import collect
 from varkit.policies import Policy
 from varkit.policies.function import TorchPolicy
-from varkit.simulators import EnvSource, make_simulator
+from varkit.simulators import EnvSource, Simulator, make_simulator
+from varkit.simulators.general.glimpse import Glimpse
 from varkit.simulators.timed import TimedSimulator
 
 TRIAL_EPISODES, TRIAL_STEPS = 4, 16
 """The episodes, and the most steps of each, on whose observations a torch policy is checked."""
+GivenCritic: TypeAlias = Critic | Callable[[Any], Any]
+"""A `Critic`, or a torch module or function of the observations alone."""
 
 
 class Unreadable(NamedTuple):
@@ -43,7 +49,7 @@ def load_series(folder: str | Path, **loading: Any) -> list[Agent | Unreadable]:
 
 
 def as_agents(
-    policy: Any, env: EnvSource | None, horizon: int | None, critic: Critic | None
+    policy: Any, env: EnvSource | None, horizon: int | None, critic: GivenCritic | None
 ) -> list[Agent | Unreadable]:
     if is_series(policy):
         policy, env = load_series(policy, env=env), None
@@ -58,45 +64,107 @@ def as_agents(
 
 
 def as_agent(
-    policy: Any, env: EnvSource | None, horizon: int | None = None, critic: Critic | None = None
+    policy: Any, env: EnvSource | None, horizon: int | None = None, critic: GivenCritic | None = None
 ) -> Agent:
+    _refuse_near_misses(policy.policy if isinstance(policy, Agent) else policy)
     if isinstance(policy, Agent):
         agent = in_environment(policy, env)
-        agent = _adopted(agent, horizon) if _is_torch(agent.policy) else agent
     elif isinstance(policy, Policy):
         agent = Agent(policy, type(policy).__name__, env)
     elif _is_torch(policy):
-        name = policy.name if isinstance(policy, TorchPolicy) else type(policy).__name__
-        agent = _adopted(Agent(policy, name, env), horizon)
+        agent = Agent(policy, policy.name if isinstance(policy, TorchPolicy) else type(policy).__name__, env)
     elif callable(policy):
         raise UsageError("a function needs its parameters: pass `varkit.TorchPolicy(function, parameters)`")
     else:
         agent = load_agent(policy, env=env)
-    return agent if critic is None else replace(agent, critic=critic, bootstrap=False)
+    if critic is not None:
+        agent = replace(agent, critic=critic, bootstrap=False)  # type: ignore[arg-type]
+    if _is_torch(agent.policy):
+        if agent.env is None:
+            raise UsageError("a torch module names no environment: give one with `env=`")
+        _require_normalizer(agent)
+    elif agent.env is None or agent.critic is None or (critic is None and _takes(agent.critic, 2)):
+        return agent
+    with serial_blas(), closing(make_simulator(agent.spec, horizon=horizon)) as simulator:
+        return _adopted(agent, simulator)
+
+
+def _refuse_near_misses(policy: object) -> None:
+    if isinstance(policy, type):
+        name = policy.__name__
+        raise UsageError(f"{name} is a class: pass the agent itself, as `{name}(...)` makes it")
+    if any(kind.__module__ == "stable_baselines3.common.policies" for kind in type(policy).__mro__):
+        raise UsageError(
+            f"this {type(policy).__name__} is only the network of a Stable-Baselines3 model, without its "
+            "settings and its normaliser: pass the model, not `model.policy`"
+        )
 
 
 def _is_torch(policy: object) -> bool:
     return isinstance(policy, TorchPolicy) or hasattr(policy, "named_parameters")
 
 
-def _adopted(agent: Agent, horizon: int | None) -> Agent:
-    """With a checked copy of its torch policy, and the critic that comes with that."""
-    from varkit.policies.module import ModulePolicy  # Only this path needs torch, which is slow to import.
+def _takes(function: Any, count: int) -> bool:
+    """Whether it may be called with so many arguments. A torch module is given only one."""
+    if _is_torch(function):
+        return count == 1
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # Compiled code has no signature.
+        pass
+    return True
 
-    if agent.env is None:
-        raise UsageError("a torch module names no environment: give one with `env=`")
-    _require_normalizer(agent)
-    with serial_blas(), closing(make_simulator(agent.spec, horizon=horizon)) as simulator:
-        spaces = getattr(simulator, "observation_space", None), simulator.action_space
-        policy = ModulePolicy.wrap(agent.policy, simulator.reset(np.arange(TRIAL_EPISODES)), *spaces)
-        if policy.family.fits(simulator.action_space):
+
+def _adopted(agent: Agent, simulator: Simulator) -> Agent:
+    """With checked copies of its torch policy and critic. A policy may bring its own critic."""
+    space, inner = getattr(simulator, "observation_space", None), getattr(simulator, "inner", simulator)
+    shown = inner.glimpse() if hasattr(inner, "glimpse") else Glimpse()
+    policy, observations = agent.policy, simulator.reset(np.arange(min(TRIAL_EPISODES, simulator.capacity)))
+    if _is_torch(policy):
+        from varkit.policies.module import ModulePolicy  # Only this needs torch, which is slow to import.
+
+        task = space, simulator.action_space, shown.observations, shown.masks
+        module = ModulePolicy.wrap(policy, observations, *task)
+        if module.family.fits(simulator.action_space):
             # First observations are often all the same, and would pass any check.
             short = TimedSimulator(simulator, min(simulator.horizon, TRIAL_STEPS), False)
-            seen = collect(short, policy, TRIAL_EPISODES, stream(0, "adoption")).observations
-            policy = ModulePolicy.wrap(agent.policy, seen, *spaces)
-    return replace(
-        agent, policy=policy, critic=agent.critic or policy.critic, notes=agent.notes + policy.notes
-    )
+            observations = collect(short, module, TRIAL_EPISODES, stream(0, "adoption")).observations
+            module = ModulePolicy.wrap(policy, observations, *task)
+        agent = replace(agent, policy=module, notes=agent.notes + module.notes)
+        if agent.critic is None:
+            return replace(agent, critic=module.critic, notes=agent.notes + module.critic_notes)
+    shape = space if getattr(agent.policy, "shaped", False) else None
+    return replace(agent, critic=_checked_critic(agent, observations, shape, shown))
+
+
+def _checked_critic(agent: Agent, observations: np.ndarray, space: Any, shown: Glimpse) -> Critic:
+    critic: Any = agent.critic
+    count, fault = len(observations), f"a {type(critic).__name__} that takes neither"
+    if _takes(critic, 2):
+        try:
+            values = critic(observations.copy(), np.zeros(count, int))
+            if np.shape(values) == (count,) and not hasattr(values, "detach"):
+                return critic
+            fault = (
+                f"one that returns a {type(values).__name__} of shape {tuple(np.shape(values))} for {count}"
+            )
+        except Exception as error:  # The user's own code.
+            fault = f"one that fails on NumPy arrays ({fault_of(error)})"
+    if not _takes(critic, 1) or isinstance(critic, type):
+        raise UsageError(
+            "`critic=` is a torch module or a function of the observations alone, as tensors; or a function "
+            f"of (observations, times), as NumPy arrays, that returns an array of shape (n,). This is {fault}"
+        )
+    if getattr(agent.policy, "normalizer", None) is not None:
+        raise UsageError(
+            f"{agent.name} normalises its observations, and varkit cannot tell whether `critic=` expects "
+            "that. Give a function of (observations, times), which gets the environment's own as NumPy arrays"
+        )
+    from varkit.policies.critic import ModuleCritic
+
+    return ModuleCritic.wrap(critic, observations, space, shown.observations)
 
 
 def _require_normalizer(agent: Agent) -> None:

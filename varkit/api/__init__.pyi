@@ -5,11 +5,11 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
+from varkit.agents.given import GivenCritic
 from varkit.api.arguments import AgentSource, AgentSources, C
 from varkit.baselines import ActionBaseline, Baseline
 from varkit.config.settings import CompareConfig, DecomposeConfig, ReportConfig, TrainConfig, TrialConfig
 from varkit.core.progress import Mapper, Progress
-from varkit.episodes.returns import Critic
 from varkit.estimators import Estimator
 from varkit.probes.protocol import Probe
 from varkit.reports import Report
@@ -25,7 +25,7 @@ def compare(
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     config: CompareConfig | None = None,
-    critic: Critic | None = None,
+    critic: GivenCritic | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
     progress: bool | Progress = False,
@@ -60,7 +60,8 @@ def compare(
         env_kwargs: The environment's arguments, for `gymnasium.make` or the function. Each takes the
             place of the agent's own with the same key.
         config: The options as one value. Those given by name override it.
-        critic: (observations, times) -> values, in the place of the agent's own critic.
+        critic: In the place of the agent's own: a torch module or function of the observations, as the
+            policy gets them; or (observations, times) -> values, in NumPy arrays.
         out: A .nc file for the result. The same call then resumes, unless it has estimators of your
             own.
         overwrite: Whether `out` may be replaced.
@@ -105,7 +106,7 @@ def decompose(
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     config: DecomposeConfig | None = None,
-    critic: Critic | None = None,
+    critic: GivenCritic | None = None,
     state_baseline: Baseline | None = None,
     action_baseline: ActionBaseline | None = None,
     extend: xr.Dataset | str | Path | None = None,
@@ -136,11 +137,12 @@ def decompose(
         env_kwargs: The environment's arguments, for `gymnasium.make` or the function. Each takes the
             place of the agent's own with the same key.
         config: The options as one value. Those given by name override it.
-        critic: (observations, times) -> values, in the place of the agent's own critic.
+        critic: In the place of the agent's own: a torch module or function of the observations, as the
+            policy gets them; or (observations, times) -> values, in NumPy arrays.
         state_baseline: Fitted and measured in the place of the learned state baseline.
         action_baseline: Likewise, for what the learned action baseline adds to the state baseline.
-        extend: An earlier result for the same agent. Its settings are kept, and the budget is added to
-            it.
+        extend: An earlier result for the same agent. Its settings and plain `env_kwargs` are kept, and
+            the budget is added to it.
         out: A .nc file for the result. The same call then resumes, unless it has baselines of your own.
         overwrite: Whether `out` may be replaced.
         progress: True shows progress bars and notes, in a terminal or a notebook. A function is called
@@ -240,7 +242,7 @@ def run_probe(
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     config: C | None = None,
-    critic: Critic | None = None,
+    critic: GivenCritic | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
     progress: bool | Progress = False,
@@ -258,7 +260,8 @@ def run_probe(
         env_kwargs: The environment's arguments, for `gymnasium.make` or the function. Each takes the
             place of the agent's own with the same key.
         config: The options as one value. Those given by name override it.
-        critic: (observations, times) -> values, in the place of the agent's own critic.
+        critic: In the place of the agent's own: a torch module or function of the observations, as the
+            policy gets them; or (observations, times) -> values, in NumPy arrays.
         out: A .nc file for the result. The same call then resumes if it was killed.
         overwrite: Whether `out` may be replaced.
         progress: True shows progress bars and notes, in a terminal or a notebook. A function is called

@@ -43,7 +43,8 @@ SHARED = {
     "env_kwargs": "The environment's arguments, for `gymnasium.make` or the function. Each takes the place "
     "of the agent's own with the same key.",
     "config": "The options as one value. Those given by name override it.",
-    "critic": "(observations, times) -> values, in the place of the agent's own critic.",
+    "critic": "In the place of the agent's own: a torch module or function of the observations, as the "
+    "policy gets them; or (observations, times) -> values, in NumPy arrays.",
     "out": "A .nc file for the result. The same call then resumes if it was killed.",
     "overwrite": "Whether `out` may be replaced.",
     "progress": "True shows progress bars and notes, in a terminal or a notebook. A function is called with "

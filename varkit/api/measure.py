@@ -9,13 +9,13 @@ from typing import Any
 
 import xarray as xr
 
-from varkit.agents.given import as_agents
+from varkit.agents.arguments import kept_arguments
+from varkit.agents.given import GivenCritic, as_agents
 from varkit.api.arguments import SETTINGS, AgentSources, C, configured, entry_point, environment, site_of
 from varkit.baselines import ActionBaseline, Baseline
 from varkit.config.settings import CompareConfig, DecomposeConfig, TrialConfig
 from varkit.core.errors import UsageError
 from varkit.core.progress import Mapper, Progress, reporting
-from varkit.episodes.returns import Critic
 from varkit.estimators import Estimator
 from varkit.probes.catalog import probe_named
 from varkit.probes.compare.probe import PROBE as COMPARE
@@ -26,7 +26,7 @@ from varkit.probes.protocol import Probe
 from varkit.probes.runner import Site
 from varkit.probes.several import run_and_save
 from varkit.results import store
-from varkit.simulators import EnvSource
+from varkit.simulators import EnvSource, EnvSpec
 
 
 @entry_point(DecomposeConfig)
@@ -36,7 +36,7 @@ def decompose(
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     config: DecomposeConfig | None = None,
-    critic: Critic | None = None,
+    critic: GivenCritic | None = None,
     state_baseline: Baseline | None = None,
     action_baseline: ActionBaseline | None = None,
     extend: xr.Dataset | str | Path | None = None,
@@ -51,7 +51,8 @@ def decompose(
     Args:
         state_baseline: Fitted and measured in the place of the learned state baseline.
         action_baseline: Likewise, for what the learned action baseline adds to the state baseline.
-        extend: An earlier result for the same agent. Its settings are kept, and the budget is added to it.
+        extend: An earlier result for the same agent. Its settings and plain `env_kwargs` are kept, and the
+            budget is added to it.
         out: A .nc file for the result. The same call then resumes, unless it has baselines of your own.
 
     Returns:
@@ -68,6 +69,8 @@ def decompose(
     if extend is not None:
         extend = store.read(extend) if isinstance(extend, str | Path) else extend
         config = config or extension_config(extend)
+        typed = EnvSpec.of(environment(env, env_kwargs)).arguments
+        env_kwargs = kept_arguments(store.settings_of(extend).get("env_kwargs"), typed) or None
     config = configured(config or DecomposeConfig(), options)
     if extend is None:  # An extension keeps the stored terms and signal, for a precision that may be given.
         config.require_used()
@@ -88,7 +91,7 @@ def compare(
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     config: CompareConfig | None = None,
-    critic: Critic | None = None,
+    critic: GivenCritic | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
     progress: bool | Progress = False,
@@ -166,7 +169,7 @@ def run_probe(
     *,
     env_kwargs: Mapping[str, Any] | None = None,
     config: C | None = None,
-    critic: Critic | None = None,
+    critic: GivenCritic | None = None,
     out: str | Path | None = None,
     overwrite: bool = False,
     progress: bool | Progress = False,

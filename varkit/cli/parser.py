@@ -34,16 +34,35 @@ class _Parser(argparse.ArgumentParser):
         return super().format_help()
 
     def error(self, message: str) -> NoReturn:
+        if message.endswith("required: AGENT"):
+            message += ". Put it before any flag that takes several values"
         raise UsageError(f"{message} (see {self.prog} --help)")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        parsed, left = super().parse_known_args(args, namespace)
+        parsed, left = super().parse_known_args(args and _pairs_apart(args), namespace)
         if left and left[0].startswith("--"):
             flag = left[0].partition("=")[0]
             raise UsageError(f"unknown flag {flag}; {nearest(flag, self._option_string_actions)}")
         if isinstance(getattr(parsed, "env_kwargs", None), list):
-            parsed.env_kwargs = from_pairs(parsed.env_kwargs)
+            parsed.env_kwargs = from_pairs(parsed.env_kwargs + left)
         return parsed, left
+
+
+def _pairs_apart(words: list[str]) -> list[str]:
+    """Gives each pair its own flag, so that the list ends at the first word that is no pair.
+
+    >>> _pairs_apart(["--env-kwargs", "g=3", "m=2", "runs/g=3"])
+    ['--env-kwargs=g=3', '--env-kwargs=m=2', 'runs/g=3']
+    """
+    apart: list[str] = []
+    listing = False
+    for word in words:
+        if listing and re.match(r"\s*\w+\s*=", word):
+            apart[len(apart) - (apart[-1] == "--env-kwargs") :] = [f"--env-kwargs={word}"]
+        else:
+            apart.append(word)
+            listing = word == "--env-kwargs"
+    return apart
 
 
 def as_flags(message: str) -> str:

@@ -11,6 +11,7 @@ import xarray as xr
 
 import varkit
 from varkit.agents import Agent, is_series, load_agent
+from varkit.agents.arguments import kept_arguments
 from varkit.agents.given import load_series
 from varkit.api.arguments import site_of
 from varkit.api.results import tables_of
@@ -31,9 +32,14 @@ def probe(
     name: str, out: Path | None = None, extend: Path | None = None, overwrite: bool = False, **flags: Any
 ) -> int:
     overwrite |= extend is not None and (out is None or out.resolve() == extend.resolve())
-    measure = partial(varkit.run_probe, name)
+    measure: Callable[..., xr.Dataset] = partial(varkit.run_probe, name)
     if probe_configs()[name] is DecomposeConfig:
-        measure = partial(varkit.decompose, extend=extend and store.read(extend))
+        measure = varkit.decompose
+    if extend is not None:
+        stored = store.read(extend)
+        kept = kept_arguments(store.settings_of(stored).get("env_kwargs"), flags.get("env_kwargs", {}))
+        flags["env_kwargs"] = kept or None  # The agent is loaded in this environment.
+        measure = partial(varkit.decompose, extend=stored, env_kwargs=kept or None)
     out = out or extend or _free(f"{name}.nc", overwrite)
     store.require_netcdf_name(out)
     store.require_writable(out, overwrite)

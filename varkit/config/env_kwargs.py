@@ -3,6 +3,7 @@
 import ast
 import re
 import reprlib
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -74,6 +75,11 @@ def overridden(keys: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, A
     if keys.get(KEY) and later.get(KEY):
         merged[KEY] = (storable(keys[KEY]) or {}) | (storable(later[KEY]) or {})
     return merged
+
+
+def as_typed(arguments: Mapping[str, Any]) -> str:
+    """What a message asks the user to give."""
+    return " ".join([f"`{KEY}=`", *(shlex.quote(f"{key}={x}") for key, x in arguments.items())])
 
 
 def from_pairs(pairs: Iterable[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Finding out how a user's torch policy is called, and refusing one that varkit would misread."""
 
 import inspect
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,16 +14,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from varkit.core.errors import UsageError
-from varkit.policies.calls import ADVICE, CLEANRL, Call, NoDistribution
+from varkit.policies.calls import CLEANRL, Call
 from varkit.policies.copies import Copy, recording
 from varkit.policies.distributions import family_for
+from varkit.policies.draws import drawn_places, random_places
 from varkit.policies.families import Family
 from varkit.policies.function import TorchPolicy
-from varkit.policies.inputs import forms
+from varkit.policies.inputs import Form, forms, require_one_reading
+from varkit.policies.returned import ADVICE, NoDistribution, close, label, same
+from varkit.policies.values import with_value
 
 READS = {"__bool__", "__int__", "__index__", "__float__", "__array__", "item", "tolist", "numpy"}
 """The ways in which Python code gets at a tensor's values, to branch on them."""
 DEPENDS = "the policy's distribution depends on more than the observation"
+MASK = re.compile(r"mask|legal|valid(?!at)|avail|allowed", re.I)
+"""In the name of an argument."""
 
 
 class Adopted(NamedTuple):
@@ -32,7 +38,6 @@ class Adopted(NamedTuple):
     """The trainable parameters that the distribution depends on."""
     branches: bool
     """Whether its Python code reads its data, so that other observations may take another way through it."""
-    has_critic: bool
     notes: tuple[str, ...]
 
 
@@ -41,12 +46,18 @@ class _Fails(UsageError):
 
 
 def adopt(
-    given: TorchPolicy, x: Tensor, space: spaces.Space | None, action_space: spaces.Space | None
+    given: TorchPolicy,
+    x: Tensor,
+    space: spaces.Space | None,
+    action_space: spaces.Space | None,
+    seen: tuple[Any, ...] = (),
+    masks: str | None = None,
 ) -> Adopted:
     """A private copy that passes every check on the observations x (n, size), n > 1.
 
     torch's own layers are put in evaluation mode. The user's classes keep their mode, since they may explore
-    only in training, unless they then are noisy or change themselves.
+    only in training, unless they then are noisy or change themselves. `seen` holds observations as the
+    environment gives them, and `masks` says where it offers action masks.
     """
     _refuse_layers(given.function)
     originals = _named(given.function if given.parameters is None else given.parameters)
@@ -57,14 +68,15 @@ def adopt(
             copy = Copy.of(given.function, originals)
             switched = _evaluate(copy, whole)
             try:
-                call, family = _find_call(given, copy, x, space, action_space)
+                inputs = [f for real in _reals(copy) for f in forms(space, real, given.observations, seen)]
+                call, family = _find_call(given, copy, x, inputs, action_space, masks)
                 break
             except UsageError:
                 if whole or not any(module.training for module in copy.modules):
                     raise
         with copy.running():
-            names, branches, has_critic = _dependence(call, x, list(originals.values()))
-    return Adopted(call, family, names, branches, has_critic, _notes(call, action_space, switched))
+            names, branches = _dependence(call, x, list(originals.values()))
+    return Adopted(call, family, names, branches, _notes(call, action_space, switched))
 
 
 def _refuse_layers(function: object) -> None:
@@ -125,16 +137,24 @@ def _evaluate(copy: Copy, whole: bool) -> list[str]:
     return sorted(switched)
 
 
+def _reals(copy: Copy) -> list[torch.dtype]:
+    dtypes = {tensor.dtype for tensor in copy.tensors.values()}
+    return [torch.float32] * (dtypes != {torch.float64}) + [torch.float64] * (torch.float64 in dtypes)
+
+
 def _find_call(
-    given: TorchPolicy, copy: Copy, x: Tensor, space: spaces.Space | None, action_space: spaces.Space | None
+    given: TorchPolicy,
+    copy: Copy,
+    x: Tensor,
+    inputs: list[Form],
+    action_space: spaces.Space | None,
+    masks: str | None,
 ) -> tuple[Call, Family]:
     """Try each form of observation, on each method, on a batch and then on one observation at a time."""
-    dtypes = {tensor.dtype for tensor in copy.tensors.values()}
-    reals = [torch.float32] * (dtypes != {torch.float64}) + [torch.float64] * (torch.float64 in dtypes)
-    inputs = [form for real in reals for form in forms(space, real, given.observations)]
+    methods = _methods(copy.function, masks)
     errors: list[UsageError] = []
     for batched in (True, False) if given.batched else (False,):
-        for method in _methods(copy.function):
+        for method in methods:
             found = []
             for form in inputs:
                 try:
@@ -145,34 +165,44 @@ def _find_call(
                 fitting = [
                     one for one in found if action_space is None or one[1].fits(action_space)
                 ] or found[:1]
-                if not all(_close(one[2], fitting[0][2]) for one in fitting):
-                    raise UsageError(
-                        "the policy runs on flattened observations and on the environment's own, or on "
-                        "floats and on integers, with different results. Say which it takes with "
-                        "`varkit.TorchPolicy(policy, observations='flat')` or 'shaped', and convert "
-                        "integers within it"
-                    )
+                require_one_reading([(call.form, results) for call, _, results in fitting], "the policy")
                 return fitting[0][:2]
         if refusals := [error for error in errors if not isinstance(error, _Fails)]:
             raise min(refusals, key=lambda error: isinstance(error, NoDistribution))
-    last = errors[len(inputs) * (len(_methods(copy.function)) - 1) :][: len(inputs)]
-    ways = {form.space is None: str(error) for form, error in reversed(list(zip(inputs, last, strict=True)))}
-    names = {True: f"flattened observations of shape {tuple(x.shape)}", False: f"observations from {space}"}
+    last = errors[len(inputs) * (len(methods) - 1) :][: len(inputs)]
+    ways: dict[str, dict[str, None]] = {}
+    flat = f"flattened observations of shape {tuple(x.shape)}"
+    for form, failure in zip(inputs, last, strict=True):
+        way = flat if form.space is None else f"observations from {form.space}"
+        ways.setdefault(way, {})[str(failure)] = None
+    told = (f"{way}: {', or in another type, '.join(list(texts)[:3])}" for way, texts in ways.items())
     raise UsageError(
-        f"the policy fails on {'; and on '.join(f'{names[flat]}: {ways[flat]}' for flat in reversed(ways))}. "
-        f"If they need preparing first, {ADVICE}"
+        f"the policy fails on {'; and on '.join(told)}. If they need preparing first, {ADVICE}"
     ) from last[0].__cause__
 
 
-def _methods(function: Any) -> list[str]:
+def _methods(function: Any, masks: str | None) -> list[str]:
     """Those that can be called with observations alone."""
     candidates = {"__call__": function.forward if isinstance(function, nn.Module) else function}
     if getattr(candidates["__call__"], "__func__", None) is nn.Module.forward:
         candidates.clear()
     if hasattr(function, CLEANRL):
         candidates[CLEANRL] = getattr(function, CLEANRL)
-    needs = {method: _needs(code) for method, code in candidates.items()}
-    if methods := [method for method in needs if not needs[method]]:
+    takes = {method: _arguments(code) for method, code in candidates.items()}
+    needs = {method: [name for name, needed in takes[method].items() if needed] for method in takes}
+    methods = [method for method in needs if not needs[method]]
+    unfed = [name for names in takes.values() for name in names] if masks else []
+    if not methods:  # Beside a hidden state, a mask marks the ends of episodes.
+        unfed = [name for names in needs.values() if all(map(MASK.search, names)) for name in names]
+    if mask := next(filter(MASK.search, unfed), None):
+        offer = f", and the environment has {masks}" * bool(masks)
+        raise UsageError(
+            f"the policy takes {mask!r} beside the observations{offer}. "
+            "varkit gives a policy only observations, so it would measure it unmasked. Put the mask in a "
+            "Dict observation, and pass `varkit.TorchPolicy(lambda obs: policy(obs['observation'], "
+            "obs['action_mask']), policy)`. If it acts without one, leave it out in such a function"
+        )
+    if methods:
         return methods
     if not needs:
         raise UsageError(f"the policy has neither forward nor {CLEANRL}: {ADVICE}")
@@ -182,17 +212,12 @@ def _methods(function: Any) -> list[str]:
     )
 
 
-def _needs(code: Any) -> list[str]:
+def _arguments(code: Any) -> dict[str, bool]:
+    """Those after the observations, and whether each is required."""
     with suppress(ValueError, TypeError):  # Compiled code has no signature.
         _, *more = inspect.signature(code).parameters.values()
-        return [
-            x.name for x in more if x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
-        ]
-    return []
-
-
-def _close(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(a.double(), b.double(), 1e-3, 1e-4, equal_nan=True)
+        return {x.name: x.default is x.empty for x in more if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+    return {}
 
 
 def _state(copy: Copy) -> Iterator[Tensor]:
@@ -203,7 +228,7 @@ def _state(copy: Copy) -> Iterator[Tensor]:
 
 @torch.no_grad()
 def _checked(call: Call, x: Tensor) -> tuple[Call, Family, Tensor]:
-    """The call, its family and its outputs, if each row of those is a function of one observation."""
+    """The call, its family, and its outputs and values, if each row of those depends on one observation."""
     before: list[Any] = [tensor.clone() for tensor in _state(call.copy)]
     first = call.batches(x)[0]
     try:
@@ -218,16 +243,24 @@ def _checked(call: Call, x: Tensor) -> tuple[Call, Family, Tensor]:
             outputs = call.outputs(x)
             if outputs.ndim != 2 or len(outputs) != len(x):
                 raise _Fails("it must return one distribution for each row of observations")
-            before += [outputs, call.values(x)]
-            after = [*_state(call.copy), call.outputs(x), call.values(x)]
-            if len(after) != len(before) or not all(map(_same, before, after)):
+            before += [outputs]
+            after = [*_state(call.copy), call.outputs(x)]
+            if len(after) != len(before) or not all(map(same, before, after)):
                 raise UsageError(
                     f"{DEPENDS}, even in eval mode: freeze its normaliser, and remove any memory or noise "
                     "from its forward pass. varkit cannot measure a recurrent policy"
                 )
             require_independent_rows(call, x, outputs, 16)
-            if call.draws:
-                _require_plain_draws(call, first)
+            if not call.draws and (noisy := random_places(call, first)):
+                try:
+                    (call := replace(call, draws=True)).parts(first)
+                except NoDistribution:
+                    raise _unsteady(label(noisy[0])) from None
+            call = with_value(call, x, drawn_places(call, first) if call.draws else [])
+            if (values := call.values(x)) is not None:
+                if not same(values, call.values(x)):
+                    raise _unsteady("value")
+                outputs = torch.column_stack([outputs, values])
     except UsageError:
         raise
     except Exception as error:
@@ -235,10 +268,11 @@ def _checked(call: Call, x: Tensor) -> tuple[Call, Family, Tensor]:
     return call, family, outputs
 
 
-def _same(a: Tensor | None, b: Tensor | None) -> bool:
-    if a is None or b is None:
-        return a is b
-    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+def _unsteady(what: str) -> UsageError:
+    return UsageError(
+        f"the policy's {what} depends on more than the observation, even in eval mode: remove any memory or "
+        "noise from its forward pass"
+    )
 
 
 @torch.no_grad()
@@ -246,43 +280,11 @@ def require_independent_rows(call: Call, x: Tensor, outputs: Tensor, count: int)
     """`count` of the observations must each give alone what they gave in the batch."""
     rows = torch.linspace(len(x) - 1, 0, min(count, len(x))).long().tolist()
     alone = torch.cat([call.outputs(x[row : row + 1]) for row in rows])
-    if not _close(alone, outputs[rows]) and not outputs.isnan().any():
+    if not close(alone, outputs[rows]) and not outputs.isnan().any():
         raise UsageError(
             f"{DEPENDS}: it changes with the others in the batch, even in eval mode. Freeze any statistics "
             "that it takes from the batch. If it is written for one observation at a time, pass "
             "`varkit.TorchPolicy(policy, batched=False)`"
-        )
-
-
-def _require_plain_draws(call: Call, x: Tensor) -> None:
-    """It must return a draw from the distribution that varkit found, and that draw's log-probability."""
-    distribution, n = call.distribution(x), len(x)
-    parts = distribution if isinstance(distribution, list) else [distribution]
-    with torch.random.fork_rng(devices=[]):
-        result = call.result(x)
-    draws = [part.sample() for part in parts]
-    actions = torch.cat([draw.reshape(n, -1) for draw in draws], dim=1)
-    log_probs = torch.cat(
-        [d.log_prob(a).reshape(n, -1) for d, a in zip(parts, draws, strict=True)], dim=1
-    ).sum(1)
-    pair = isinstance(result, tuple | list) and len(result) > 1 and all(map(torch.is_tensor, result[:2]))
-    if not (
-        pair
-        and _close(result[0].reshape(n, -1), actions)
-        and _close(result[1].reshape(n, -1).sum(1), log_probs)
-    ):
-        raise UsageError(
-            f"the policy samples from a {type(parts[0]).__name__}, but does not return that sample and its "
-            f"log-probability first: {ADVICE}, with any squashing as a TransformedDistribution"
-        )
-    try:
-        again = call.result(x, result[0])[1] if call.method == CLEANRL else result[1]
-    except Exception:  # It takes actions in another layout, or none.
-        return
-    if len(parts) == 1 and not _close(again, result[1]):
-        raise UsageError(
-            f"the policy's {CLEANRL} scores a given action by another distribution than it samples from, as "
-            "RPO does. varkit cannot measure that gradient"
         )
 
 
@@ -303,8 +305,8 @@ def reached(result: Tensor | None, tensors: list[Tensor]) -> list[bool]:
     return [tensor.requires_grad and next(gradients) is not None for tensor in tensors]
 
 
-def _dependence(call: Call, x: Tensor, originals: list[Tensor]) -> tuple[tuple[str, ...], bool, bool]:
-    """The policy's parameters, whether it branches, and whether it has a critic."""
+def _dependence(call: Call, x: Tensor, originals: list[Tensor]) -> tuple[tuple[str, ...], bool]:
+    """The policy's parameters, and whether it branches."""
     with _Reads() as reads:
         outputs = call.outputs(x)
     if any(reached(outputs, call.copy.kept)):
@@ -320,31 +322,12 @@ def _dependence(call: Call, x: Tensor, originals: list[Tensor]) -> tuple[tuple[s
         )
     trainable = {name: tensor for name, tensor in call.copy.tensors.items() if tensor.requires_grad}
     values = call.values(x)
-    if values is not None and not call.draws and _is_statistic(values, call, x):
-        values = None
     acts, judges = (reached(result, list(trainable.values())) for result in (outputs, values))
     if not any(acts):
         raise UsageError("the policy's distribution depends on no trainable parameter")
     # Where the code branches, a parameter that nothing used here may be the policy's elsewhere.
     names = [name for name, a, v in zip(trainable, acts, judges, strict=True) if a or (reads.seen and not v)]
-    return tuple(names), reads.seen, values is not None
-
-
-def _is_statistic(values: Tensor, call: Call, x: Tensor) -> bool:
-    """Whether what looks like a value is the distribution's entropy, or a single action's mean or spread."""
-    distributions = [call.distribution(part) for part in call.batches(x)]
-    for statistic in (
-        lambda d: d.entropy().reshape(*d.batch_shape[:1], -1).sum(-1),
-        lambda d: d.mean,
-        lambda d: d.stddev,
-        lambda d: d.stddev.log(),
-        lambda d: d.logits,
-    ):
-        with suppress(AttributeError, NotImplementedError):
-            own = torch.cat([statistic(d).reshape(-1) for d in distributions])
-            if own.shape == values.shape and torch.allclose(own.double(), values.double(), 1e-5, 1e-12):
-                return True
-    return False
+    return tuple(names), reads.seen
 
 
 def _notes(call: Call, action_space: spaces.Space | None, switched: list[str]) -> tuple[str, ...]:

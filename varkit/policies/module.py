@@ -38,6 +38,8 @@ class ModulePolicy:
         observations: np.ndarray,
         space: spaces.Space | None = None,
         action_space: spaces.Space | None = None,
+        seen: tuple[Any, ...] = (),
+        masks: str | None = None,
     ) -> "ModulePolicy":
         """Check a module or a `TorchPolicy` on two or more observations (n, size), flattened from `space`."""
         given, x = source if isinstance(source, TorchPolicy) else TorchPolicy(source), _tensor(observations)
@@ -45,7 +47,9 @@ class ModulePolicy:
         sample = np.random.default_rng(0).permutation(distinct if len(distinct) > 1 else observations)[
             :CHECKED
         ]
-        return cls(given.name, Derivatives(adopt(given, x, space, action_space), _tensor(sample)))
+        return cls(
+            given.name, Derivatives(adopt(given, x, space, action_space, seen, masks), _tensor(sample))
+        )
 
     @property
     def family(self) -> Family:
@@ -58,7 +62,17 @@ class ModulePolicy:
     @property
     def critic(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray] | None:
         """From the values that it returns, if it does."""
-        return self._values if self.derivatives.adopted.has_critic else None
+        return None if self.derivatives.adopted.call.value is None else self._values
+
+    @property
+    def critic_notes(self) -> tuple[str, ...]:
+        """Which output is the critic, or why none is."""
+        return (note,) if (note := self.derivatives.adopted.call.note) else ()
+
+    @property
+    def shaped(self) -> bool:
+        """Whether it gets observations in the environment's own shape."""
+        return self.derivatives.adopted.call.form.space is not None
 
     @cached_property
     def parameters(self) -> np.ndarray:

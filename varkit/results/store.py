@@ -107,6 +107,7 @@ def save(dataset: xr.Dataset, path: str | Path) -> None:
         ...     varkit.load(f"{folder}/run.nc").identical(run)
         True
     """
+    kind_of(dataset)
     require_netcdf_name(Path(path))
     write_atomically(Path(path), as_netcdf(dataset))
 
@@ -153,7 +154,10 @@ def attributes(
 
 def kind_of(result: xr.Dataset) -> str | None:
     if not isinstance(result, xr.Dataset):
-        raise UsageError(f"a result is a Dataset, not a {type(result).__name__}; varkit.load(path) opens one")
+        mend = "varkit.load(path) opens one"
+        if hasattr(type(result), "result"):
+            mend = f"give its .result{'()' * callable(type(result).result)}"
+        raise UsageError(f"a result is a Dataset, not a {type(result).__name__}; {mend}")
     return result.attrs.get("kind")
 
 

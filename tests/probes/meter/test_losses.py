@@ -1,5 +1,6 @@
 """`NoiseMeter` against per-unit gradients and closed forms, and what it leaves of the training."""
 
+import pickle
 import random
 import weakref
 from itertools import permutations
@@ -21,6 +22,7 @@ from varkit.cli import main
 from varkit.plots import figures
 from varkit.probes.meter import losses as module
 from varkit.probes.meter import parameters
+from varkit.probes.meter.figures import paired_noise
 
 
 def network(*sizes):
@@ -142,6 +144,39 @@ def test_the_noise_scale_has_a_top_wherever_the_mean_is_resolved():
     v, q, scale = found.values()
     assert 0 < q.positive.mean() < 1 and (np.isfinite(scale.high) == q.positive).all()
     assert (scale.high <= v.high / q.low)[q.positive].all() and (scale.low >= v.low / q.high).all()
+
+
+def paired_heads():
+    """The first losses reach only block 0, and the other, with a tenth of its gradient, block 1 too."""
+    torch.manual_seed(0)
+    actor, critic = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    meter = NoiseMeter([actor, critic], depth=1)
+    for x in 1 + torch.randn(20, 8, 1):
+        meter.add(actor(x)[:, 0], (actor(x) + critic(x))[:, 0] / 10)
+    return meter, actor, critic
+
+
+def test_a_block_that_only_the_other_losses_reach_is_exactly_zero_for_the_first():
+    result = paired_heads()[0].result()
+    block = result.sel(block="1")
+    assert not block["variance_by_block"].any() and not block["gradient_norm2_by_block"].any()
+    assert block["noise_scale_by_block"].isnull().all() and block["variance_ratio_by_block"].isnull().all()
+    assert block["other_variance_by_block"].values == pytest.approx(result["variance"].values / 100, rel=1e-4)
+    figure = paired_noise(result)
+    assert all(ax.get_ylim()[0] < 1 < ax.get_ylim()[1] for ax in figure.axes[:2])
+    assert "compared" in figure.get_suptitle()
+
+
+def test_a_meter_is_checkpointed_in_one_pickle_with_its_model():
+    first = paired_heads()
+    second, x = pickle.loads(pickle.dumps(first)), torch.randn(8, 1)
+    for meter, actor, critic in first, second:
+        meter.add(actor(x)[:, 0], critic(x)[:, 0])
+    assert first[0].result().identical(second[0].result())
+    with pytest.raises(UsageError, match="another model's"):
+        pickle.loads(pickle.dumps(meter)).add(actor(x)[:, 0], critic(x)[:, 0])
+    with pytest.raises(UsageError, match=r"give its \.result\(\)"):
+        varkit.save(meter, "meter.nc")
 
 
 def test_units_that_all_agree_have_no_noise():

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from varkit.config.env_kwargs import as_typed, storable
 from varkit.config.settings import DecomposeConfig
 from varkit.core.errors import UsageError
 from varkit.estimators import Batch
@@ -59,6 +60,13 @@ def require_same_design(stored: xr.Dataset, design: Sharding, batch: Batch) -> N
 
 def require_extensible(stored: xr.Dataset, settings: dict[str, Any], fingerprint: str) -> None:
     before = store.settings_of(stored)
+    now = settings.get("env_kwargs") or {}
+    if missing := {key: x for key, x in (before.get("env_kwargs") or {}).items() if now.get(key) != x}:
+        raise UsageError(
+            "cannot extend a result whose env_kwargs differ from these. varkit keeps its numbers, flags and "
+            "single words, but no path or object that only a stored file names. If you trust this result's, "
+            f"give {as_typed(storable(missing) or {})}"
+        )
     for key, value in ({"env_kwargs": None} | settings).items():
         if key not in MAY_DIFFER and before.get(key) != value:
             raise UsageError(

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from varkit.drawing.intervals import draw_intervals
+from varkit.drawing.intervals import draw_intervals, log_axis
 from varkit.drawing.style import legend, panels
 from varkit.probes.protocol import Figures
 from varkit.results import store
@@ -32,13 +32,17 @@ def noise(result: xr.Dataset) -> Figure:
 
 
 def paired_noise(result: xr.Dataset) -> Figure:
-    figure = _by_block(result, PAIRED, {"": ""})
+    figure = _by_block(result, PAIRED, {"": ""}, "two sets of losses compared, on ")
+    low, high = figure.axes[0].get_ylim()
+    figure.axes[0].set_ylim(min(low, 0.8), max(high, 1.25))
+    log_axis(figure.axes[0], "y")
     for ax in figure.axes[:2]:
         ax.axhline(1, color="0.4", linewidth=0.7)
     # One barely resolved block would flatten the rest.
     slopes = np.append(result["slope_by_block"].sel(stat="estimate"), 1)
     slopes, (low, high) = slopes[np.isfinite(slopes)], figure.axes[1].get_ylim()
-    figure.axes[1].set_ylim(max(low, slopes.min() - 2), min(high, slopes.max() + 2))
+    low, high = min(max(low, slopes.min() - 2), 1), max(min(high, slopes.max() + 2), 1)
+    figure.axes[1].set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
     return figure
 
 
@@ -50,7 +54,7 @@ def noise_over_training(result: xr.Dataset) -> Figure:
     return _finished(figure, result)
 
 
-def _by_block(result: xr.Dataset, columns: dict[str, str], sets: dict[str, str]) -> Figure:
+def _by_block(result: xr.Dataset, columns: dict[str, str], sets: dict[str, str], lead: str = "") -> Figure:
     """All the parameters, and then the blocks with the most variance, in the model's order."""
     variances = result["variance_by_block"].sel(stat="estimate").values
     shown = np.sort(np.argsort(-variances)[: MOST_BLOCKS * (len(variances) > 1)])
@@ -67,7 +71,7 @@ def _by_block(result: xr.Dataset, columns: dict[str, str], sets: dict[str, str])
         ax.tick_params("x", labelrotation=90 * bool(names), labelrotation_mode="xtick", labelsize=7)
         ax.set(ylabel=_label(text, result[name]))
     some = f": the {len(shown)} noisiest of {len(variances)} blocks" * (len(variances) > MOST_BLOCKS)
-    return _finished(figure, result, some)
+    return _finished(figure, result, some, lead)
 
 
 def _label(text: str, variable: xr.DataArray) -> str:
@@ -75,7 +79,7 @@ def _label(text: str, variable: xr.DataArray) -> str:
     return text if units == "1" else f"{text} ({units})"
 
 
-def _finished(figure: Figure, result: xr.Dataset, more: str = "") -> Figure:
-    figure.suptitle(f"the gradient of {store.settings_of(result)['unit']}{more}", fontsize=9)
+def _finished(figure: Figure, result: xr.Dataset, more: str = "", lead: str = "") -> Figure:
+    figure.suptitle(f"{lead}the gradient of {store.settings_of(result)['unit']}{more}", fontsize=9)
     legend(figure)
     return figure

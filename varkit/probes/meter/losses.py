@@ -48,8 +48,9 @@ class NoiseMeter:
     Both are unbiased. They take two backward passes on the model's device, and one gradient of memory.
 
     Args:
-        parameters: A module, its `parameters()` or `named_parameters()`, or a dict from names of blocks to
-            modules or tensors. Those that are frozen, or that the losses do not reach, are left out.
+        parameters: A module, its `parameters()` or `named_parameters()`, a list of modules, or a dict from
+            names of blocks to modules or tensors. Those that are frozen, or that the losses do not reach, are
+            left out.
         window: The most recent calls that a result rests on. None keeps them all.
         signs: Sign vectors in a call. Each takes a backward pass, and more give a narrower interval.
         depth: Makes one block of the parameters whose names share their first `depth` dotted parts.
@@ -151,14 +152,14 @@ class NoiseMeter:
         self._readings.clear()
 
     def _norms(self, sets: list[Tensor], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The squared norms of the weighted sums, as in `Reading`, and which tensors they reached."""
+        """The squared norms of the weighted sums, as in `Reading`, and which tensors each reached."""
         # About 1/n keeps the gradients in training's own range, and a power of two is exact in any type.
         scale = 2.0 ** np.floor(np.log2(self._config.loss_scale / len(weights)))
         gradients = [self._parameters.gradient(x, x.new_tensor(scale * weights)) for x in sets]
         norms = [squared_norms(gradient) for gradient in gradients]
         if len(sets) == 2:
             norms.append(squared_norms(*gradients))
-        reached = np.any([[part is not None for part in gradient] for gradient in gradients], axis=0)
+        reached = np.array([[part is not None for part in gradient] for gradient in gradients])
         return np.array(norms) / scale**2, reached
 
 

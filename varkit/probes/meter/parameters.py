@@ -13,9 +13,9 @@ from varkit.core.errors import UsageError
 Source: TypeAlias = (
     torch.nn.Module
     | Tensor
-    | Iterable[Tensor]
-    | Iterable[tuple[str, Tensor]]
-    | Mapping[str, torch.nn.Module | Tensor | Iterable[Tensor]]
+    | Iterable[torch.nn.Module | Tensor]
+    | Iterable[tuple[str, torch.nn.Module | Tensor]]
+    | Mapping[str, torch.nn.Module | Tensor | Iterable[torch.nn.Module | Tensor]]
 )
 Gradient: TypeAlias = Sequence[Tensor | None]
 """A part for each of the tensors. It is None where that is frozen or out of the losses' reach."""
@@ -37,7 +37,7 @@ class Parameters:
             if not isinstance(tensor, Tensor):
                 raise UsageError(
                     f"the parameter {name!r} is a {type(tensor).__name__}, not a torch tensor. Give a "
-                    "module, its parameters() or named_parameters(), or a dict of blocks"
+                    "module, its parameters() or named_parameters(), a list of modules, or a dict of blocks"
                 )
             found.setdefault(id(tensor), (tensor, ".".join(name.split(".")[:depth])))
         if not found:
@@ -67,7 +67,8 @@ def _named(source: Any) -> Iterator[tuple[str, Any]]:
     else:
         for index, item in enumerate(source):
             named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
-            yield item if named else (str(index), item)
+            name, value = item if named else (str(index), item)
+            yield from value.named_parameters(name) if isinstance(value, torch.nn.Module) else [(name, value)]
 
 
 def squared_norms(gradient: Gradient, less: Gradient | None = None) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ class Reading:
     variance: np.ndarray
     norm2: np.ndarray
     reached: np.ndarray
-    """(tensors,): whether it had a gradient."""
+    """(tensors,), or a row of those for each set of losses: whether it had a gradient."""
     precision: float = 0.0
     """Of the coarsest type in the calculation."""
 
@@ -136,7 +137,8 @@ def dataset(
     *notes: str,
 ) -> xr.Dataset:
     """`labels` and `sizes` are each tensor's block and its number of entries."""
-    reached = np.any([x.reached for x in readings], axis=0)
+    by_set = np.any([np.atleast_2d(x.reached) for x in readings], axis=0)
+    reached = by_set.any(axis=0)
     blocks = list(dict.fromkeys(np.compress(reached, labels).tolist()))
     members = np.column_stack([reached, np.equal.outer(np.array(labels), np.array(blocks))])
     units = np.array([x.units for x in readings])
@@ -144,6 +146,9 @@ def dataset(
         np.array([getattr(x, name) for x in readings]) @ members for name in ("variance", "norm2")
     )
     found = estimates(variance, norm2, units, unit.least)
+    unseen = _unseen(units, int(_shown(variance, norm2)[:2, 0].min()), unit)
+    if readings[0].paired and not unseen:
+        found = _with_exact_zeros(found, *~(by_set @ members))
 
     variables = {}
     for name, x in found.items():
@@ -158,11 +163,26 @@ def dataset(
         size2 = (norm2 + variance / units[:, None, None])[:, :2, 0].mean()
         rounding = (ROUNDING * max(x.precision for x in readings)) ** 2 * size2
         more["means_differ"] = int(found["difference_norm2"][0].low > rounding)
-    if unseen := _unseen(units, int(_shown(variance, norm2)[:2, 0].min()), unit):
+    if unseen:
         more["unseen"], notes = unseen, (unseen, *notes)
     more |= {"parameters": int(reached @ np.array(sizes)), "notes": "\n".join(notes)}
     attrs = store.attributes(KIND, {**config, "unit": unit.name}, 0, **more)
     return xr.Dataset(variables, {"block": blocks}, attrs)
+
+
+def _with_exact_zeros(
+    found: dict[str, Estimate], first: np.ndarray, other: np.ndarray
+) -> dict[str, Estimate]:
+    """For the blocks that the first losses, or the other, never reach. A ratio to their 0 has no value."""
+    fixed = [(name, first, 0.0) for name in ("variance", "gradient_norm2")]
+    fixed += [
+        (name, other, 0.0) for name in ("other_variance", "other_gradient_norm2", "variance_ratio", "slope")
+    ]
+    fixed += [(name, first, np.nan) for name in ("noise_scale", "variance_ratio", "slope")]
+    found = dict(found)
+    for name, where, value in [*fixed, ("other_noise_scale", other, np.nan)]:
+        found[name] = found[name].map(partial(np.where, where, value))
+    return found
 
 
 def _unseen(units: np.ndarray, shown: int, unit: Unit) -> str:

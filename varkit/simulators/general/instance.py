@@ -1,6 +1,7 @@
 """One copy of a Gymnasium environment, and moving its state into another copy."""
 
 import inspect
+import re
 from copy import deepcopy
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -12,10 +13,11 @@ import mujoco
 import numpy as np
 from gymnasium import spaces, wrappers
 
+from varkit.core.errors import UsageError
 from varkit.simulators.general.contents import contents, is_constant, is_flat, split_attributes
 from varkit.simulators.general.generators import generators_in, get_state, is_generator, reseed, set_state
 from varkit.simulators.general.global_noise import GlobalNoise, Habits
-from varkit.simulators.general.outcomes import plain_outcome
+from varkit.simulators.general.outcomes import RESET, first_observation, plain_outcome
 from varkit.simulators.mujoco.physics import SavedData, load_data, save_data
 
 
@@ -129,7 +131,14 @@ class Instance:
     def _reset(self, seed: int) -> Any:
         reseed(self._generators, seed)
         self._streams.begin(seed, {})
-        return self._streams.call(self.env.reset, seed=seed)[0]
+        try:
+            return first_observation(self._streams.call(self.env.reset, seed=seed))
+        except TypeError as error:
+            if old := re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+                raise UsageError(
+                    f"the environment's reset takes no {old[1]}, as in old Gym. {RESET}"
+                ) from error
+            raise
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool]:
         """`env.step`, with this copy's own streams in the global generators."""

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from varkit.simulators.general.instance import Instance
+from varkit.simulators.general.outcomes import fits, misfit
 from varkit.simulators.spaces import ActionSpace, native_actions, random_actions
 
 LONGEST = 1000
@@ -40,7 +41,9 @@ class Player:
 
     def start(self, instance: Instance, seed: int) -> np.ndarray:
         """A row of the observation, the reward, and the terminated and truncated flags."""
-        return self._row(instance.reset(seed), 0.0, 0.0, 0.0)
+        if not fits(self._space, observation := instance.reset(seed)):
+            raise misfit(self._space, [observation])
+        return self._row(observation, 0.0, 0.0, 0.0)
 
     def go_on(
         self, instance: Instance, actions: np.ndarray, before_step: Callable[[int], None] | None = None

@@ -15,10 +15,11 @@ from gymnasium.wrappers import TimeLimit
 
 from varkit.core.errors import RunError, UsageError
 from varkit.simulators.general.copies import Audit
+from varkit.simulators.general.glimpse import Glimpse, glimpse
 from varkit.simulators.general.global_noise import Habits
 from varkit.simulators.general.hidden import find_hidden, find_pinned
 from varkit.simulators.general.instance import Instance, Method, State
-from varkit.simulators.general.outcomes import plain_outcome
+from varkit.simulators.general.outcomes import misfit, plain_outcome
 from varkit.simulators.general.restoring import RestoreTrial
 from varkit.simulators.general.samples import Player
 from varkit.simulators.mujoco.physics import describe_fault, in_range
@@ -205,7 +206,15 @@ class GeneralSimulator:
         return self._instances[slot].reset(seed)
 
     def _flatten(self, observations: Sequence[Any]) -> np.ndarray:
-        return flat_observations(self._space, observations, self.observation_size, self._dtype)
+        try:
+            return flat_observations(self._space, observations, self.observation_size, self._dtype)
+        except (ValueError, TypeError, LookupError) as error:
+            raise misfit(self._space, observations) from error
+
+    def glimpse(self) -> Glimpse:
+        """From a copy of its own. Its one step is not counted."""
+        with closing(self._make(0)) as env:
+            return glimpse(env)
 
     def reset(self, seeds: np.ndarray) -> np.ndarray:
         self._claim(len(seeds))
