@@ -14,12 +14,12 @@ from .api.results import export as export
 from .baselines import ActionBaseline as ActionBaseline
 from .baselines import Baseline as Baseline
 from .baselines import Steps as Steps
-from .config.settings import CompareConfig as CompareConfig
-from .config.settings import DecomposeConfig as DecomposeConfig
-from .config.settings import ProbeConfig as ProbeConfig
-from .config.settings import ReportConfig as ReportConfig
+from .config.probes import CompareConfig as CompareConfig
+from .config.probes import DecomposeConfig as DecomposeConfig
+from .config.probes import ProbeConfig as ProbeConfig
+from .config.probes import ReportConfig as ReportConfig
+from .config.probes import TrialConfig as TrialConfig
 from .config.settings import TrainConfig as TrainConfig
-from .config.settings import TrialConfig as TrialConfig
 from .core.errors import NotSaved as NotSaved
 from .core.errors import RunError as RunError
 from .core.errors import UsageError as UsageError

@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from varkit.api.measure import run_probe
-from varkit.config.settings import ProbeConfig
+from varkit.config.probes import ProbeConfig
 from varkit.config.validation import named_fields
 from varkit.core.errors import NotSaved, UsageError
 from varkit.core.progress import Progress, log

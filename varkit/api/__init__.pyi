@@ -8,7 +8,8 @@ import xarray as xr
 from varkit.agents.given import GivenCritic
 from varkit.api.arguments import AgentSource, AgentSources, C
 from varkit.baselines import ActionBaseline, Baseline
-from varkit.config.settings import CompareConfig, DecomposeConfig, ReportConfig, TrainConfig, TrialConfig
+from varkit.config.probes import CompareConfig, DecomposeConfig, ReportConfig, TrialConfig
+from varkit.config.settings import TrainConfig
 from varkit.core.progress import Mapper, Progress
 from varkit.estimators import Estimator
 from varkit.probes.protocol import Probe

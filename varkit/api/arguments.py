@@ -12,7 +12,8 @@ from typing import Annotated, Any, Literal, Protocol, TypeAlias, TypeVar, get_ar
 
 from varkit.agents.record import Agent
 from varkit.config.help import field_help
-from varkit.config.settings import BatchSteps, Budget, ProbeConfig
+from varkit.config.probes import ProbeConfig
+from varkit.config.settings import BatchSteps, Budget
 from varkit.config.validation import named_fields
 from varkit.core.progress import Mapper, Progress
 from varkit.policies import Policy

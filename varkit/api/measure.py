@@ -13,7 +13,7 @@ from varkit.agents.arguments import kept_arguments
 from varkit.agents.given import GivenCritic, as_agents
 from varkit.api.arguments import SETTINGS, AgentSources, C, configured, entry_point, environment, site_of
 from varkit.baselines import ActionBaseline, Baseline
-from varkit.config.settings import CompareConfig, DecomposeConfig, TrialConfig
+from varkit.config.probes import CompareConfig, DecomposeConfig, TrialConfig
 from varkit.core.errors import UsageError
 from varkit.core.progress import Mapper, Progress, reporting
 from varkit.estimators import Estimator

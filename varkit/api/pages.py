@@ -8,7 +8,7 @@ from typing import Any
 
 from varkit.agents.given import as_agent
 from varkit.api.arguments import SETTINGS, AgentSource, configured, entry_point, environment, site_of
-from varkit.config.settings import ReportConfig
+from varkit.config.probes import ReportConfig
 from varkit.core.progress import Mapper, Progress, reporting
 from varkit.reports import Report, make_report
 from varkit.simulators import EnvSource

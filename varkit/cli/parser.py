@@ -9,7 +9,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 from varkit import __version__
 from varkit.config.env_kwargs import from_pairs
 from varkit.config.help import field_help
-from varkit.config.settings import DecomposeConfig, ReportConfig, TrainConfig
+from varkit.config.probes import DecomposeConfig, ReportConfig
+from varkit.config.settings import TrainConfig
 from varkit.config.validation import from_text, label, nearest
 from varkit.core.errors import UsageError
 from varkit.probes.catalog import probe_configs

@@ -17,7 +17,7 @@ from varkit.api.arguments import site_of
 from varkit.api.results import tables_of
 from varkit.cli.display import say, show_paths, show_progress, show_tables
 from varkit.cli.parser import as_flags
-from varkit.config.settings import DecomposeConfig, ReportConfig
+from varkit.config.probes import DecomposeConfig, ReportConfig
 from varkit.core.errors import NotSaved, RunError
 from varkit.core.progress import log
 from varkit.probes.catalog import probe_configs

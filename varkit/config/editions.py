@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from varkit.config.settings import CompareConfig, DecomposeConfig, TrainConfig, as_json
+from varkit.config.probes import CompareConfig, DecomposeConfig
+from varkit.config.settings import TrainConfig, as_json
 from varkit.config.validation import checked, named_fields
 from varkit.core.errors import UsageError
 

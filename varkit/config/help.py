@@ -9,7 +9,7 @@ from pydantic import ConfigDict, TypeAdapter
 def field_help(config: type) -> dict[str, str]:
     """The string that follows each field, in the class or in a base of it.
 
-    >>> from varkit.config.settings import CompareConfig
+    >>> from varkit.config.probes import CompareConfig
     >>> field_help(CompareConfig)["seed"]
     'Fixes every number in the result.'
     """

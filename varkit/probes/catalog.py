@@ -4,7 +4,7 @@ import re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from varkit.config.settings import CompareConfig, DecomposeConfig, ProbeConfig, TrialConfig
+from varkit.config.probes import CompareConfig, DecomposeConfig, ProbeConfig, TrialConfig
 from varkit.config.validation import nearest
 from varkit.core.errors import UsageError
 

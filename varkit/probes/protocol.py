@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 import xarray as xr
 
 from varkit.agents.checkpoint import Checkpoint
-from varkit.config.settings import ProbeConfig
+from varkit.config.probes import ProbeConfig
 from varkit.results.tables import Table, every_estimate
 
 if TYPE_CHECKING:

@@ -10,7 +10,8 @@ import numpy as np
 import xarray as xr
 
 from varkit.agents.record import Agent
-from varkit.config.settings import ProbeConfig, as_json
+from varkit.config.probes import ProbeConfig
+from varkit.config.settings import as_json
 from varkit.core.errors import UsageError
 from varkit.core.progress import WORTH_TELLING, Mapper, Progress, log, silent
 from varkit.core.seeding import stream

@@ -10,7 +10,7 @@ import xarray as xr
 
 from varkit.agents.given import Unreadable
 from varkit.agents.record import Agent
-from varkit.config.settings import ProbeConfig
+from varkit.config.probes import ProbeConfig
 from varkit.core.errors import RunError, UsageError
 from varkit.core.progress import log
 from varkit.core.seeding import draw_seeds, stream

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from varkit.agents.record import Agent
 from varkit.config.env_kwargs import as_recorded
-from varkit.config.settings import ProbeConfig
+from varkit.config.probes import ProbeConfig
 from varkit.core.errors import UsageError
 from varkit.core.memory import require_memory
 from varkit.core.threads import available_cores

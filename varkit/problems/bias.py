@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 
 from varkit.baselines import Baseline
-from varkit.config.settings import CompareConfig
+from varkit.config.probes import CompareConfig
 from varkit.core.errors import UsageError
 from varkit.core.seeding import stream
 from varkit.core.threads import chunks, serial_blas

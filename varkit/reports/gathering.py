@@ -9,7 +9,8 @@ import xarray as xr
 
 from varkit.agents.record import Agent
 from varkit.config.changes import change_of
-from varkit.config.settings import MIN_UNITS, CompareConfig, DecomposeConfig, ReportConfig, TrialConfig
+from varkit.config.probes import CompareConfig, DecomposeConfig, ReportConfig, TrialConfig
+from varkit.config.settings import MIN_UNITS
 from varkit.core.errors import BudgetTooSmall, UsageError
 from varkit.core.progress import log
 from varkit.core.seeding import draw_seeds, stream

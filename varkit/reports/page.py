@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from varkit import __version__
 from varkit.agents.record import Agent
-from varkit.config.settings import ReportConfig
+from varkit.config.probes import ReportConfig
 from varkit.core.errors import UsageError
 from varkit.drawing.style import rendered, styled
 from varkit.probes.journal import journals_beside

@@ -9,7 +9,8 @@ import xarray as xr
 from varkit.agents.checkpoint import Checkpoint, checkpoint_path, read_checkpoint
 from varkit.agents.record import Agent
 from varkit.config.editions import RELEASED
-from varkit.config.settings import ProbeConfig, TrainConfig
+from varkit.config.probes import ProbeConfig
+from varkit.config.settings import TrainConfig
 from varkit.core.errors import BudgetTooSmall, RunError, UsageError
 from varkit.core.progress import Progress, log
 from varkit.core.seeding import draw_seeds, stream

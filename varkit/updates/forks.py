@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varkit.policies import Policy
+from varkit.policies import MLPPolicy
 
 SPANS = 8
 """The equal spans of a fork's steps over which its training episodes are averaged."""
@@ -45,7 +45,7 @@ class Log:
 
 
 class Trained(NamedTuple):
-    policy: Policy
+    policy: MLPPolicy
     log: Log
     diverged: bool = False
     """Whether an update gave NaN or huge parameters. The policy is then the last one before it."""

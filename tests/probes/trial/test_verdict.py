@@ -33,7 +33,7 @@ class Planted:
             rng = np.random.default_rng([seed, *repr(change).encode()])
             mean = self.gain(CURRENT | change) + self.noise * (1 - rng.exponential())
             log = Log(steps, [(0, mean, 1)] * self.finishes)
-            trained.append(Trained(UNIT_GAUSSIAN.with_parameters([0, mean, -5]), log))
+            trained.append(Trained(UNIT_GAUSSIAN.with_parameters([0, mean, -20]), log))
         return trained
 
     def current(self, steps):

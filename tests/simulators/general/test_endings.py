@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import varkit
 from tests.simulators.common import Walk, draw, follow
-from varkit.config.settings import ProbeConfig
+from varkit.config.probes import ProbeConfig
 from varkit.core.errors import UsageError
 from varkit.probes.subject import Subject
 from varkit.problems import tabular

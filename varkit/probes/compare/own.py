@@ -7,7 +7,8 @@ from typing import Annotated
 import numpy as np
 
 from varkit.agents.record import Agent
-from varkit.config.settings import MAX_BATCH_STEPS, BatchConfig
+from varkit.config.probes import BatchConfig
+from varkit.config.settings import MAX_BATCH_STEPS
 from varkit.core.errors import UsageError
 from varkit.core.threads import chunks
 from varkit.episodes.returns import Critic, discounted_sums, td_errors

@@ -12,7 +12,8 @@ import xarray as xr
 from varkit.agents.checkpoint import Checkpoint
 from varkit.agents.record import Agent
 from varkit.baselines import NeuralBaseline
-from varkit.config.settings import MAX_BATCH_STEPS, MAX_BUDGET, MIN_UNITS, CompareConfig, TrainConfig
+from varkit.config.probes import CompareConfig
+from varkit.config.settings import MAX_BATCH_STEPS, MAX_BUDGET, MIN_UNITS, TrainConfig
 from varkit.core.errors import UsageError
 from varkit.core.memory import require_memory
 from varkit.core.threads import chunks

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from varkit.config.env_kwargs import as_typed, storable
-from varkit.config.settings import DecomposeConfig
+from varkit.config.probes import DecomposeConfig
 from varkit.core.errors import UsageError
 from varkit.estimators import Batch
 from varkit.policies import Categorical

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from varkit.baselines import ActionBaseline, Baseline, NeuralActionBaseline, NeuralBaseline
-from varkit.config.settings import DecomposeConfig
+from varkit.config.probes import DecomposeConfig
 from varkit.core.memory import row_chunks
 from varkit.episodes.returns import Critic, gae
 from varkit.episodes.truncation import time_limit

@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 
 from varkit.agents.checkpoint import Checkpoint
-from varkit.config.settings import MIN_UNITS, DecomposeConfig, as_json
+from varkit.config.probes import DecomposeConfig
+from varkit.config.settings import MIN_UNITS, as_json
 from varkit.core.errors import BudgetTooSmall
 from varkit.core.progress import WORTH_TELLING, log
 from varkit.core.seeding import stream

@@ -1,16 +1,16 @@
 """Train forks, and measure each one's return on fresh episodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import Annotated
 
 import numpy as np
 
 from varkit.config.changes import UNCHANGED, Change, text_of
-from varkit.core.errors import UsageError
 from varkit.core.seeding import draw_seeds, stream
 from varkit.episodes.rollout import collect
+from varkit.policies import Gaussian
 from varkit.probes.runner import Runner
 from varkit.probes.subject import Subject
 from varkit.probes.trial.forker import Forker
@@ -43,6 +43,14 @@ def fork_cost(steps: float, episode_length: float) -> float:
     return steps + max(TEST_SHARE * steps, TEST_EPISODES[0] * episode_length)
 
 
+class _Unscored(Gaussian):
+    """A spread too small for scores still gives a return."""
+
+    def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        mean, std = self.split(outputs)
+        return mean + std * noise
+
+
 @dataclass(frozen=True, eq=False)
 class _Work:
     subject: Subject
@@ -61,18 +69,18 @@ class _Work:
                 fork.log.medians,
                 fork.diverged,
             )
-            try:
-                sums.returns[row] = self._test(fork, seed)
-            except UsageError:  # Its actions' spread has collapsed.
-                sums.returns[row], sums.diverged[row] = np.nan, True
+            sums.returns[row] = self._test(fork, seed)
         return sums
 
     def _test(self, fork: Trained, seed: int) -> float:
         """The number of episodes is fixed before any is seen, so their mean is unbiased."""
         length = fork.log.last_length or self.episode_length
         count = int(np.clip(TEST_SHARE * self.steps / length, *TEST_EPISODES))
+        policy = fork.policy
+        if type(policy.family) is Gaussian:
+            policy = replace(policy, family=_Unscored(policy.family.size))
         return float(
-            collect(self.subject.simulator, fork.policy, count, stream(seed, "test")).episode_returns.mean()
+            collect(self.subject.simulator, policy, count, stream(seed, "test")).episode_returns.mean()
         )
 
 

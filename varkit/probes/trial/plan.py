@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from math import ceil, lcm
 
 from varkit.config.changes import Change
-from varkit.config.settings import MIN_SEEDS, TrialConfig
+from varkit.config.probes import TrialConfig
+from varkit.config.settings import MIN_SEEDS
 from varkit.core.errors import BudgetTooSmall, UsageError
 from varkit.probes.trial.forker import Forker
 from varkit.probes.trial.forks import PLACEBO, TEST_SHARE, fork_cost, label_of

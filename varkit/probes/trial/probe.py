@@ -7,7 +7,7 @@ import xarray as xr
 
 from varkit.agents.record import Agent
 from varkit.config.changes import Change, change_of
-from varkit.config.settings import TrialConfig
+from varkit.config.probes import TrialConfig
 from varkit.config.validation import checked
 from varkit.core.errors import UsageError
 from varkit.core.progress import log

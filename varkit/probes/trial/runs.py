@@ -9,7 +9,8 @@ import numpy as np
 
 from varkit.agents.record import Agent
 from varkit.config.changes import Change, change_of, text_of
-from varkit.config.settings import FACTORY, TrainConfig, TrialConfig
+from varkit.config.probes import TrialConfig
+from varkit.config.settings import FACTORY, TrainConfig
 from varkit.config.validation import checked, label, named_fields
 from varkit.core.errors import RunError, UsageError
 from varkit.core.seeding import stream
@@ -136,8 +137,8 @@ class RunForker:
         while last.steps + batch_episodes(config, last.episode_length) * last.episode_length / 2 < steps:
             try:
                 iterate, record = next(following)
-            except RunError:
-                if not change:
+            except (RunError, UsageError):  # Such as a spread that has collapsed.
+                if not (change or last.iteration):
                     raise
                 return Trained(last.policy, log, diverged=True)
             log.episode(iterate.steps, record["episode_return"], record["episode_length"])

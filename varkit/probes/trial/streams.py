@@ -9,7 +9,7 @@ import numpy as np
 
 from varkit.agents.record import Agent
 from varkit.config.changes import Change, change_of, text_of
-from varkit.config.settings import TrialConfig
+from varkit.config.probes import TrialConfig
 from varkit.config.validation import checked, named_fields
 from varkit.core.errors import UsageError
 from varkit.policies import MLPPolicy
