@@ -96,7 +96,7 @@ def test_payload_in_yaml(normalized, save_zoo, tmp_path, payload):
 def test_no_name_from_a_file_is_imported(plain, save_zoo, tmp_path, monkeypatch, settings):
     (tmp_path / "marker_module.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(UsageError, match="`env=`"):
+    with pytest.raises(UsageError, match="`env="):
         load_agent(save_zoo(plain, tmp_path, **settings) / "Pendulum-v1.zip")
     assert "marker_module" not in sys.modules
 

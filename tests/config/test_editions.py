@@ -52,6 +52,8 @@ LATER = {
         "max_kl: Positive = 0.05": "max_kl: Positive = 0.02",
         "baseline_minibatch: Count = 128": "baseline_minibatch: Count = 7",
         "    checkpoint_every: Count": '    added: int = 1\n    """New."""\n    checkpoint_every: Count',
+    },
+    "config/probes.py": {
         "    fold_cosine: bool = True": '    added: int = 1\n    """New."""\n    fold_cosine: bool = False',
         "budget: Budget = 2_000_000": "budget: Budget = 3_000_000",
         '"gae"] = "return"': '"gae"] = "gae"',

@@ -89,6 +89,13 @@ def test_the_search_goes_past_its_first_step_and_joins_the_winners(monkeypatch):
     assert second.items() >= {"gae_lambda": 0.8, "ent_coef": 0.02}.items()
 
 
+def test_a_setting_that_adds_little_is_left_alone(monkeypatch):
+    forker = Planted(lambda x: 10.0 * (x["gae_lambda"] < 0.9) + 2.0 * (x["ent_coef"] > 0), 0.1)
+    result = trial(monkeypatch, forker)
+    assert "gae_lambda=0.8,ent_coef=0.02" in result["candidate"]
+    assert list(json.loads(result.attrs["recommendation"])) == ["gae_lambda"]
+
+
 @pytest.mark.parametrize(
     ("level", "loss", "verdict", "words"),
     [

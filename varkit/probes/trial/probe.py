@@ -61,11 +61,10 @@ def measure(runner: Runner, config: TrialConfig) -> xr.Dataset:
         data = runner.subject.sample(more, runner.rng).trajectories
         start, runner.steps = np.append(start, data.episode_returns), runner.steps + len(data)
     with runner.on_all_cores() if plan.budget >= WORTH_PROCESSES else nullcontext():
-        if not changes:
-            search(forks, plan.search_forks)
-        elif plan.search_forks:
+        best = changes or search(forks, plan.search_forks)[:1]
+        if len(changes) > 1:
             forks.run(changes, plan.search_forks // (len(changes) + 1))
-        best = ranking(forks)[:1] if forks.count else changes
+            best = ranking(forks)[:1]
         fresh = (
             forks.run(best, config.seeds or plan.seeds_left(runner.steps, forks.count)) if best else range(0)
         )

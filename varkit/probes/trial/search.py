@@ -14,10 +14,13 @@ FAR_NOTCHES = 1.4
 """A setting this far from its library's default is also tried there."""
 FIRST_SHARE = 0.5
 SURVIVORS, FINALISTS = 4, 3
+TOLL = 1.5
+"""Each further setting in a change must multiply its lead by this. A pile of bold settings can win a short
+trial by a little, and then ruin a longer run."""
 
 
-def search(forks: Forks, count: int) -> None:
-    """Spend about `count` forks."""
+def search(forks: Forks, count: int) -> list[Change]:
+    """Spend about `count` forks, and rank all that they tried."""
     forker, steps = forks.forker, forks.steps
     defaults = _possible(forker, steps, _far_defaults(forker, steps))
     first = _possible(forker, steps, [*defaults, *_first_turns(forker, steps)])[: count - 1]
@@ -30,14 +33,17 @@ def search(forks: Forks, count: int) -> None:
     left = count - forks.count
     if (second := second[: max(3 * left // 8 - 1, 0)]) and len(second) > 1:
         forks.run(second, max(2, int(0.6 * left / (len(second) + 1))))
-    finalists = ranking(forks)[:FINALISTS]
+    finalists = ranking(forks, TOLL)[:FINALISTS]
     if seeds := (count - forks.count) // (len(finalists) + 1):
         forks.run(finalists, seeds)
+    return ranking(forks, TOLL)
 
 
-def ranking(forks: Forks) -> list[Change]:
+def ranking(forks: Forks, toll: float = 1.0) -> list[Change]:
     """Best first, without those that diverged."""
-    merits = _merits(forks)
+    merits = {
+        label: min(x, x / toll ** (len(forks.changes[label]) - 1)) for label, x in _merits(forks).items()
+    }
     return [forks.changes[label] for label in sorted(merits, key=lambda label: -merits[label])]
 
 
