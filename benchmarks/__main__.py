@@ -35,7 +35,7 @@ def main() -> None:
         "Of speed: trpo-hopper, variants-cheetah and the other keys of its PARTS. "
         "Of large: wide, actions, observations, compare, time-bins, folds, module, norms. Default: all.",
     )
-    parser.add_argument("--cases", nargs="+", help="Cases or halves of advice. Default: all.")
+    parser.add_argument("--cases", nargs="+", help="Cases or groups of advice. Default: all.")
     parser.add_argument("--seeds", type=int, default=6, help="The judge's seeds for each arm of advice.")
     options = parser.parse_args()
     if options.seeds < 2:

@@ -57,7 +57,7 @@ def test_the_random_search_can_change_the_fault_and_gives_every_draw_equal_steps
 
 def test_the_judge_applies_a_change_and_shares_equal_arms(tmp_path):
     base = Setup("a2c", "CartPole-v1", 2, {"learning_rate": 0.05}, normalize=True)
-    trainee = Trainee(Case("tiny", "tuning", base, {"learning_rate": 0.0}, 0, 10), tmp_path)
+    trainee = Trainee(Case("tiny", "first", base, {"learning_rate": 0.0}, 0, 10), tmp_path)
     trainee.agent.result()
     assert trainee.run({"learning_rate": 0.0}, 40, 1).path == trainee.run({}, 40, 1).path
     assert trainee.gain(trainee.case.fix, 10, 2) is None

@@ -28,10 +28,10 @@ def _runs(trainees: list[Trainee], names: tuple[str, ...], seeds: int) -> Iterat
 
 def run(options: Namespace) -> Iterator[Table]:
     phases = chosen(options.parts, PHASES)
-    names = chosen(options.cases, [*(x.name for x in CASES), *dict.fromkeys(x.half for x in CASES)])
+    names = chosen(options.cases, [*(x.name for x in CASES), *dict.fromkeys(x.group for x in CASES)])
     with TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)) / "advice"
-        trainees = [Trainee(x, folder / x.name) for x in CASES if names & {x.name, x.half}]
+        trainees = [Trainee(x, folder / x.name) for x in CASES if names & {x.name, x.group}]
         for trainee in trainees:
             trainee.check()
         if phases - {"table"}:

@@ -7,8 +7,10 @@ from benchmarks.peer import Settings, Setup
 
 class Case(NamedTuple):
     name: str
-    half: str
-    """The search was tuned on the half "tuning", and never on "held-out"."""
+    group: str
+    """The search was tuned on "first", and one rule was added after "second" was seen. It has never been
+    tuned on "held-out".
+    """
     base: Setup
     fault: Settings
     healthy_steps: int
@@ -43,26 +45,31 @@ SHARED = {"gamma": 0.99, "gae_lambda": 0.95}
 PENDULUM = {"gamma": 0.9, "learning_rate": 2e-3}
 K = 1024
 CASES = [
-    Case("small-step", "tuning", _ppo("CartPole-v1"), {"learning_rate": 1e-5}, 0, 8 * K),
-    Case("large-step", "tuning", _ppo("InvertedPendulum-v5", True), {"learning_rate": 0.05}, 48 * K, 16 * K),
-    Case("one-epoch", "tuning", _ppo("Pendulum-v1", True, **PENDULUM), {"n_epochs": 1}, 0, 16 * K),
-    Case("much-entropy", "tuning", _a2c("CartPole-v1"), {"ent_coef": 0.5}, 64 * K, 32 * K),
-    Case("large-batch", "tuning", _a2c("Acrobot-v1", True), {"n_steps": 128}, 0, 16 * K),
-    Case("small-kl", "tuning", _trpo("Pendulum-v1", True, **PENDULUM), {"target_kl": 1e-3}, 0, 16 * K),
-    Case("short-sight", "tuning", _trpo("InvertedPendulum-v5", True), {"gamma": 0.7}, 0, 16 * K),
-    Case("tuned-ppo", "tuning", _ppo("Acrobot-v1", True), {}, 96 * K, 0),
-    Case("tuned-trpo", "tuning", _trpo("CartPole-v1"), {}, 24 * K, 0),
-    Case("tight-clip", "held-out", _ppo("CartPole-v1")._replace(n_envs=8), {"clip_range": 0.005}, 0, 8 * K),
-    Case("low-lambda", "held-out", _trpo("CartPole-v1"), {"gae_lambda": 0.0}, 0, 8 * K),
-    Case("long-sight", "held-out", _ppo("Pendulum-v1", True, **PENDULUM), {"gamma": 0.999}, 0, 24 * K),
+    Case("small-step", "first", _ppo("CartPole-v1"), {"learning_rate": 1e-5}, 0, 8 * K),
+    Case("large-step", "first", _ppo("InvertedPendulum-v5", True), {"learning_rate": 0.05}, 48 * K, 16 * K),
+    Case("one-epoch", "first", _ppo("Pendulum-v1", True, **PENDULUM), {"n_epochs": 1}, 0, 16 * K),
+    Case("much-entropy", "first", _a2c("CartPole-v1"), {"ent_coef": 0.5}, 64 * K, 32 * K),
+    Case("large-batch", "first", _a2c("Acrobot-v1", True), {"n_steps": 128}, 0, 16 * K),
+    Case("small-kl", "first", _trpo("Pendulum-v1", True, **PENDULUM), {"target_kl": 1e-3}, 0, 16 * K),
+    Case("short-sight", "first", _trpo("InvertedPendulum-v5", True), {"gamma": 0.7}, 0, 16 * K),
+    Case("tuned-ppo", "first", _ppo("Acrobot-v1", True), {}, 96 * K, 0),
+    Case("tuned-trpo", "first", _trpo("CartPole-v1"), {}, 24 * K, 0),
+    Case("tight-clip", "second", _ppo("CartPole-v1")._replace(n_envs=8), {"clip_range": 0.005}, 0, 8 * K),
+    Case("low-lambda", "second", _trpo("CartPole-v1"), {"gae_lambda": 0.0}, 0, 8 * K),
+    Case("long-sight", "second", _ppo("Pendulum-v1", True, **PENDULUM), {"gamma": 0.999}, 0, 24 * K),
+    Case("slow-critic", "second", _trpo("Pendulum-v1", True, **PENDULUM), {"learning_rate": 1e-5}, 0, 16 * K),
+    Case("late-entropy", "second", _ppo("Reacher-v5", True, gamma=0.9), {"ent_coef": 0.2}, 64 * K, 16 * K),
+    Case("large-kl", "second", _trpo("InvertedDoublePendulum-v5", True), {"target_kl": 1.0}, 48 * K, 16 * K),
+    Case("heavy-critic", "second", _a2c("CartPole-v1"), {"vf_coef": 50.0}, 0, 8 * K),
+    Case("tuned-a2c", "second", _a2c("Acrobot-v1", True), {}, 64 * K, 0),
+    Case("tuned-swing", "second", _ppo("Pendulum-v1", True, **PENDULUM), {}, 96 * K, 0),
+    Case("long-rollout", "held-out", _ppo("InvertedPendulum-v5", True), {"n_steps": 1024}, 0, 16 * K),
+    Case("timid-a2c", "held-out", _a2c("Acrobot-v1", True), {"learning_rate": 3e-5}, 0, 8 * K),
+    Case("tight-region", "held-out", _trpo("Acrobot-v1", True), {"target_kl": 1e-4}, 0, 8 * K),
+    Case("late-bonus", "held-out", _ppo("CartPole-v1"), {"ent_coef": 0.5}, 32 * K, 16 * K),
+    Case("late-myopia", "held-out", _trpo("Pendulum-v1", True, **PENDULUM), {"gamma": 0.5}, 48 * K, 16 * K),
     Case(
-        "slow-critic", "held-out", _trpo("Pendulum-v1", True, **PENDULUM), {"learning_rate": 1e-5}, 0, 16 * K
+        "narrow-clip", "held-out", _ppo("Pendulum-v1", True, **PENDULUM), {"clip_range": 0.01}, 16 * K, 8 * K
     ),
-    Case("late-entropy", "held-out", _ppo("Reacher-v5", True, gamma=0.9), {"ent_coef": 0.2}, 64 * K, 16 * K),
-    Case(
-        "large-kl", "held-out", _trpo("InvertedDoublePendulum-v5", True), {"target_kl": 1.0}, 48 * K, 16 * K
-    ),
-    Case("heavy-critic", "held-out", _a2c("CartPole-v1"), {"vf_coef": 50.0}, 0, 8 * K),
-    Case("tuned-a2c", "held-out", _a2c("Acrobot-v1", True), {}, 64 * K, 0),
-    Case("tuned-swing", "held-out", _ppo("Pendulum-v1", True, **PENDULUM), {}, 96 * K, 0),
+    Case("tuned-acrobot", "held-out", _trpo("Acrobot-v1", True), {}, 64 * K, 0),
 ]

@@ -68,21 +68,21 @@ def score(arm: str, faulty: list[Gains], healthy: list[Gains]) -> list[str]:
 
 
 def tables(trainees: list[Trainee], seeds: int) -> Iterator[Table]:
-    for half in dict.fromkeys(x.case.half for x in trainees):
-        judged = [(x, _gains(x, seeds)) for x in trainees if x.case.half == half]
+    for group in dict.fromkeys(x.case.group for x in trainees):
+        judged = [(x, _gains(x, seeds)) for x in trainees if x.case.group == group]
         yield Table(
-            f"The {half} half: the advice",
+            f"The {group} group: the advice",
             ["Case", "Agent", "Steps trained", "Fault", *ARMS[1:], "Report's CPU time", "Search's runs"],
             [_advice(x) for x, _ in judged],
         )
         yield Table(
-            f"The {half} half: gain in SB3 after {SPANS} times the trial's steps, on {seeds} seeds",
+            f"The {group} group: gain in SB3 after {SPANS} times the trial's steps, on {seeds} seeds",
             ["Case", "Return unchanged", *ARMS],
             [_judged(x, gains, seeds) for x, gains in judged],
         )
         faulty, healthy = ([g for x, g in judged if bool(x.case.fault) == has] for has in (True, False))
         yield Table(
-            f"The {half} half: the score",
+            f"The {group} group: the score",
             [
                 "Adviser",
                 "Resolved gains, of faults",
