@@ -19,6 +19,7 @@ OTHERS = (
     "forks",
     "meter",
     "large",
+    "general",
 )
 
 

@@ -23,7 +23,6 @@ from varkit.probes.decompose.extension import extension_config
 from varkit.probes.decompose.models import fit_models
 from varkit.probes.decompose.probe import PROBE as DECOMPOSE
 from varkit.probes.protocol import Probe
-from varkit.probes.runner import Site
 from varkit.probes.several import run_and_save
 from varkit.results import store
 from varkit.simulators import EnvSource, EnvSpec
@@ -80,7 +79,7 @@ def decompose(
     own = partial(fit_models, state_baseline=state_baseline, action_baseline=action_baseline)
     fit = None if state_baseline is None and action_baseline is None else own
     with reporting(progress) as shown:
-        site = Site(shown, mapper)
+        site = site_of(shown, mapper)
         return run_and_save(DECOMPOSE, agents, config, site, out, overwrite, fit=fit, extend=extend)
 
 
@@ -121,7 +120,7 @@ def compare(
     config = configured(config or CompareConfig(), options)
     agents = as_agents(policy, environment(env, env_kwargs), config.horizon, critic)
     with reporting(progress) as shown:
-        site = Site(shown, mapper)
+        site = site_of(shown, mapper)
         return run_and_save(COMPARE, agents, config, site, out, overwrite, estimators=own or None)
 
 

@@ -1,7 +1,7 @@
 """The one runner. It opens the agent's task, and gives a probe its workers, its progress and its resuming."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -17,19 +17,25 @@ from varkit.core.progress import WORTH_TELLING, Mapper, Progress, log, silent
 from varkit.core.seeding import stream
 from varkit.core.threads import serial_blas
 from varkit.estimators import Batch
+from varkit.probes.catalog import BUILT_IN
+from varkit.probes.elsewhere import difference_elsewhere
 from varkit.probes.fitting import PILOT_EPISODES, with_more_episodes
 from varkit.probes.journal import Journal, Journals, Work, source_of
 from varkit.probes.protocol import Probe
 from varkit.probes.subject import Subject
 from varkit.results import store
 from varkit.results.formatting import duration
+from varkit.simulators.make import kind_of
 from varkit.stats.sums import Sums
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Sums)
 
 MAX_PROCESSES = 8
-"""A trial has about this many pieces of work at a time."""
+WORTH_SPREADING = 15
+"""Seconds of work. Starting the processes takes a few."""
+SPREAD_PARAMETERS = 250_000
+"""Each process needs its own memory, so a larger policy stays in one."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +66,6 @@ class _Piece(Generic[T, S]):
         return Work(self.kind.from_arrays(sums.arrays()), self.subject.simulator.steps - before)
 
 
-def _sampled(subject: Subject) -> bytes:
-    with serial_blas():
-        data = subject.sample(2, stream(0, "processes")).trajectories
-    return data.observations.tobytes() + data.rewards.tobytes()
-
-
 @dataclass
 class Runner:
     """What a probe's `measure` is given."""
@@ -84,6 +84,8 @@ class Runner:
     _name: str
     _journal: Journal
     _site: Site
+    _opened: ExitStack
+    _spreads: bool
 
     def fitting(self, budget: float) -> Batch:
         """The pilot, and more episodes to fit baselines on, up to a tenth of `budget`. Call it once."""
@@ -94,27 +96,43 @@ class Runner:
         self.steps += len(batch.trajectories) - len(self.pilot.trajectories)
         return batch
 
-    @contextmanager
-    def on_all_cores(self) -> Iterator[None]:
-        """Inside, pieces run in a process for each thread, unless the user chose where they run.
+    def use_all_cores(self) -> None:
+        """From now on, pieces run in a process for each thread, unless the user chose where they run.
 
-        Another process must first show the same episodes. It may not, if the environment cannot be sent
-        there or reads what this program has set in a module.
+        They stay here if another process would not measure the same task.
         """
         site, threads = self._site, min(self.subject.threads, MAX_PROCESSES)
+        if site.mapper is not map or not site.processes or threads == 1:
+            return
+        self._site = replace(site, processes=None)
         with ExitStack() as stack:
-            if site.mapper is map and site.processes and threads > 1:
-                try:
-                    mapper = stack.enter_context(site.processes(threads))
-                    [theirs] = mapper(_sampled, [self.subject])
-                except Exception as error:  # The environment's own code runs there, and may raise anything.
-                    theirs = repr(error).encode()
-                if theirs == _sampled(self.subject):
-                    self._site = replace(site, mapper=mapper)
-                else:
-                    log.info("another process does not give the same episodes, so this runs on one core")
-            yield
-        self._site = site
+            try:
+                mapper = stack.enter_context(site.processes(threads))
+                difference = difference_elsewhere(mapper, self.subject)
+            except Exception as error:  # The environment's own code runs there, and may raise anything.
+                difference = repr(error)
+            if difference:
+                return log.info("this runs on one core, since other processes differ: %s", difference)
+            self._site = replace(site, mapper=mapper)
+            self._opened.enter_context(stack.pop_all())
+
+    def _map(self, work: Callable[[T], Any], orders: Sequence[T]) -> Iterator[Any]:
+        """Threads cannot share a Python environment, so long work on one moves to processes."""
+        for done, order in enumerate(orders):
+            if (
+                self._spreads
+                and self.budget
+                and (self.budget - self.steps) * self.seconds_per_step > WORTH_SPREADING
+            ):
+                self.use_all_cores()
+            if self._site.mapper is not map:
+                yield from self._site.mapper(work, orders[done:])
+                return
+            started, piece = perf_counter(), work(order)
+            seconds_left = (perf_counter() - started) * (len(orders) - done - 1)
+            yield piece
+            if self._spreads and seconds_left > WORTH_SPREADING:
+                self.use_all_cores()
 
     def totals(self, name: str, kind: type[S], work: Callable[[T], S], groups: Sequence[Sequence[T]]) -> S:
         """The sum of `work` over each group's orders, along "group": run on the workers, or read from disk.
@@ -157,7 +175,7 @@ class Runner:
 
         show_progress()
         piece = _Piece(self.subject, kind, work)
-        return self._journal.totals(name, kind, piece, groups, self._site.mapper, tell)
+        return self._journal.totals(name, kind, piece, groups, self._map, tell)
 
     def attributes(self, config: ProbeConfig, *notes: str, **settings: Any) -> dict[str, Any]:
         """What every result carries. `settings` are those that the probe has settled itself."""
@@ -174,7 +192,7 @@ def run(
     measurement is not resumed.
     """
     site, parts = site or Site(), {name: part for name, part in parts.items() if part is not None}
-    with serial_blas(), closing(Subject.open(agent, config)) as subject:
+    with serial_blas(), closing(Subject.open(agent, config)) as subject, ExitStack() as opened:
         if probe.restores:
             subject.require_restorable()
         rng, started = stream(config.seed, probe.pilot_stream), perf_counter()
@@ -193,7 +211,10 @@ def run(
 
         resumable = all(isinstance(part, xr.Dataset) for part in parts.values())
         journal = site.journals.open(identity) if resumable else Journal()
-        runner = Runner(subject, pilot, rng, subject.simulator.steps, budget, pace, probe.name, journal, site)
+        spreads = resumable and probe.name in BUILT_IN and kind_of(subject.simulator) == "general"
+        spreads &= len(agent.policy.parameters) <= SPREAD_PARAMETERS
+        steps = subject.simulator.steps
+        runner = Runner(subject, pilot, rng, steps, budget, pace, probe.name, journal, site, opened, spreads)
 
         def measure() -> xr.Dataset:
             result = probe.measure(runner, config, **parts)

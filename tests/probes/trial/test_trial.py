@@ -159,11 +159,13 @@ def test_the_work_of_another_agent_with_the_same_policy_is_not_resumed(slow):
 
 
 class Paid(Walk):
+    """The wage is for an action that no short episode takes."""
+
     wage = 0.0
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
-        return observation, reward + self.wage, *rest
+        return observation, reward + self.wage * (action[0] < -9), *rest
 
 
 def test_processes_change_no_number_and_are_not_used_where_they_would(slow, monkeypatch):

@@ -1,7 +1,5 @@
 """Fork the agent, find the change under which it learns fastest, and confirm that on fresh seeds."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import xarray as xr
 
@@ -60,14 +58,13 @@ def measure(runner: Runner, config: TrialConfig) -> xr.Dataset:
     ) > 0:
         data = runner.subject.sample(more, runner.rng).trajectories
         start, runner.steps = np.append(start, data.episode_returns), runner.steps + len(data)
-    with runner.on_all_cores() if plan.budget >= WORTH_PROCESSES else nullcontext():
-        best = changes or search(forks, plan.search_forks)[:1]
-        if len(changes) > 1:
-            forks.run(changes, plan.search_forks // (len(changes) + 1))
-            best = ranking(forks)[:1]
-        fresh = (
-            forks.run(best, config.seeds or plan.seeds_left(runner.steps, forks.count)) if best else range(0)
-        )
+    if plan.budget >= WORTH_PROCESSES:
+        runner.use_all_cores()
+    best = changes or search(forks, plan.search_forks)[:1]
+    if len(changes) > 1:
+        forks.run(changes, plan.search_forks // (len(changes) + 1))
+        best = ranking(forks)[:1]
+    fresh = forks.run(best, config.seeds or plan.seeds_left(runner.steps, forks.count)) if best else range(0)
     label = label_of(best[0]) if best else None
     result = trial_dataset(forks, label, fresh, start)
     notes = forker.notes(plan.steps)
