@@ -137,20 +137,17 @@ def norms() -> str:
 class Row(NamedTuple):
     measure: Callable[[], str]
     text: str
-    target: str
 
 
 ROWS = {
-    "wide": Row(wide, "decompose, a 4,096-4,096 policy, 10,000 steps", "2 GB"),
-    "actions": Row(actions, "decompose, 1,000 discrete actions, 100,000 steps", "2 GB"),
-    "observations": Row(observations, "5,000 observations, linear baseline: an iteration + compare", "2 GB"),
-    "compare": Row(compare, "compare, a 1,024-1,024 policy, 50 batches of 8 episodes", "Finishes"),
-    "time-bins": Row(time_bins, "--time-bins 1000 against the default, HalfCheetah-v5", "2 times"),
-    "folds": Row(folds, "compare --folds 160 against the default, 160 episodes a batch", "2 times"),
-    "module": Row(
-        module, "A million parameters in torch, with LayerNorm: decompose + compare", "120 s, 1.5 GB"
-    ),
-    "norms": Row(norms, "Score norms of a torch MLP, against varkit's own", "0.5 of its rate"),
+    "wide": Row(wide, "decompose, a 4,096-4,096 policy, 10,000 steps"),
+    "actions": Row(actions, "decompose, 1,000 discrete actions, 100,000 steps"),
+    "observations": Row(observations, "5,000 observations, linear baseline: an iteration + compare"),
+    "compare": Row(compare, "compare, a 1,024-1,024 policy, 50 batches of 8 episodes"),
+    "time-bins": Row(time_bins, "--time-bins 1000 against the default, HalfCheetah-v5"),
+    "folds": Row(folds, "compare --folds 160 against the default, 160 episodes a batch"),
+    "module": Row(module, "A million parameters in torch, with LayerNorm: decompose + compare"),
+    "norms": Row(norms, "Score norms of a torch MLP, against varkit's own"),
 }
 
 
@@ -158,11 +155,11 @@ def _measured(name: str) -> list[str]:
     row = ROWS[name]
     found = row.measure()
     (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return [row.text, row.target, found, f"{int(kilobytes) * 1024 / 1e9:.2f} GB"]
+    return [row.text, found, f"{int(kilobytes) * 1024 / 1e9:.2f} GB"]
 
 
 def run(options: Namespace) -> Iterator[Table]:
     asked = chosen(options.parts, list(ROWS))
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         rows = list(pool.map(_measured, [name for name in ROWS if name in asked]))
-    yield Table("Large work", ["Work", "Target", "Measured", "Peak memory"], rows)
+    yield Table("Large work", ["Work", "Measured", "Peak memory"], rows)

@@ -26,7 +26,6 @@ from varkit.core.threads import available_cores, serial_blas
 from varkit.episodes.rollout import collect, revisit
 from varkit.estimators import build_estimator
 from varkit.policies import MLPPolicy
-from varkit.policies.module import ModulePolicy
 from varkit.probes.decompose import branching
 from varkit.probes.decompose.models import fit_models
 from varkit.probes.subject import Subject
@@ -176,35 +175,6 @@ def general(env: str, episodes: int) -> Rows:
     yield [f"General path, {env}", "SyncVectorEnv", f"{other / ours:.2f} times"]
 
 
-class _Twin(torch.nn.Module):
-    """A torch module with the paper's shape."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        linear, tanh = torch.nn.Linear, torch.nn.Tanh
-        self.mean = torch.nn.Sequential(
-            linear(17, 100), tanh(), linear(100, 50), tanh(), linear(50, 25), linear(25, 6)
-        )
-        self.log_std = torch.nn.Parameter(torch.zeros(6))
-
-    def forward(self, x: torch.Tensor) -> torch.distributions.Normal:
-        return torch.distributions.Normal(self.mean(x), self.log_std.exp())
-
-
-def scores() -> Rows:
-    rng = stream(0, "speed")
-    x, cotangent = rng.standard_normal((20_000, 17), np.float32), rng.standard_normal((20_000, 12))
-    policies = (_paper_policy("HalfCheetah-v5"), ModulePolicy.wrap(_Twin(), x[:4]))
-    for text, work in (
-        ("Score norms", lambda policy: policy.linearize(x, THREADS).norms(cotangent)),
-        ("Gram matrices", lambda policy: policy.linearize(x[:2000], THREADS).metrics()),
-    ):
-        with serial_blas():
-            (ours,) = side_by_side(partial(work, policies[0]))
-        (general,) = side_by_side(partial(work, policies[1]))
-        yield [text, "torch.func.vmap", f"{general / ours:.0f} times"]
-
-
 def folds() -> Rows:
     one, eight = side_by_side(
         *(_iteration(varkit.TrainConfig(env=TASKS[0], folds=k)) for k in (1, 8)), rounds=9
@@ -229,7 +199,7 @@ ONE_BLAS_THREAD = {
     "folds": folds,
 }
 PARTS = ONE_BLAS_THREAD | {f"trpo-{name}": partial(trpo, env) for name, env in SHORT_NAMES.items()}
-PARTS |= {"scores": scores, "start-up": start_up}
+PARTS |= {"start-up": start_up}
 
 
 def run(options: Namespace) -> Iterator[Table]:
