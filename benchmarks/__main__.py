@@ -6,7 +6,7 @@ from pathlib import Path
 
 from varkit.results.export import markdown
 
-DEFAULTS = ("speed", "scaling", "precision")
+DEFAULTS = ("speed", "general", "large", "scaling", "precision")
 OTHERS = (
     "sweeps",
     "coverage",
@@ -18,8 +18,6 @@ OTHERS = (
     "advice",
     "forks",
     "meter",
-    "large",
-    "general",
 )
 
 

@@ -45,7 +45,7 @@ NULL = Setup("ppo", "CartPole-v1", 8, PPO)
 TRIALS, NULL_STEPS, NULL_SEEDS, REAL_CHANGE = 100, 2048, 8, {"learning_rate": 3e-4}
 
 TIMED = [Setup(algorithm, env, 1, {}) for env in ("CartPole-v1", "Hopper-v5") for algorithm in ALGORITHMS]
-TIMED_STEPS, TIMED_SEEDS = 8192, 16
+TIMED_STEPS, TIMED_SEEDS = 24_576, 24
 
 
 def _agent(setup: Setup, keep: Path) -> Path:
