@@ -137,7 +137,7 @@ def test_training_and_comparing_refuse_too(tmp_path):
 
 @pytest.mark.parametrize(
     "noise",
-    [time.perf_counter, ENTROPY.gauss, lambda: ENTROPY.random() < 0.5, lambda: int(time.time() * 1e3)],
+    [time.perf_counter, ENTROPY.gauss, lambda: ENTROPY.random() < 0.5],
 )
 def test_noise_that_no_seed_fixes_is_accepted_and_named(noise):
     class Unseeded(Walk):
@@ -147,6 +147,17 @@ def test_noise_that_no_seed_fixes_is_accepted_and_named(noise):
     for horizon in (4, 4, 4, 30):
         [note] = make_simulator(Unseeded, horizon=horizon).notes
         assert "`seed` does not fix" in note
+
+
+def test_a_coarse_clock_is_not_taken_for_shared_state():
+    """Trial episodes may all lie between two ticks, so the noise need not be seen."""
+
+    class Clocked(Walk):
+        def noise(self):
+            return int(time.time() * 1e3)
+
+    for horizon in (4, 4, 4, 30):
+        assert all("`seed` does not fix" in x for x in make_simulator(Clocked, horizon=horizon).notes)
 
 
 class Tallied(gymnasium.Wrapper):
