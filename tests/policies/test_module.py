@@ -206,7 +206,7 @@ def test_only_what_does_not_factor_takes_a_slower_path(name, slower):
 
 
 def test_a_jacobian_too_large_to_keep_gives_the_same(monkeypatch):
-    monkeypatch.setattr(derivatives, "KEPT_FLOATS", 0)
+    monkeypatch.setattr("varkit.policies.jacobian.KEPT_FLOATS", 0)
     monkeypatch.setattr(derivatives, "FLOATS", 60)
     assert_products(case := modules.normed(), *wrapped(case))
 

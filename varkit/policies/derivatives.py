@@ -1,4 +1,4 @@
-"""Products with the Jacobian of a torch policy.
+"""The ways of differentiating a torch policy.
 
 The inner products of one observation's gradients come by the first of three paths that agrees with the last
 on the user's own policy, chosen for each parameter:
@@ -10,14 +10,13 @@ plain     One pass of autograd for each observation.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 from warnings import catch_warnings
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import graph
@@ -27,22 +26,17 @@ from varkit.core.errors import UsageError
 from varkit.core.threads import chunks
 from varkit.policies.adoption import Adopted, reached, require_independent_rows
 from varkit.policies.copies import recording
-from varkit.policies.outer import Outer
 
 ROWS = 4096
 """The most observations in one pass."""
 FLOATS = 4_000_000
 """About the most activations, or entries of per-sample gradients, in one pass."""
-KEPT_FLOATS = 32_000_000
-"""A Jacobian with no more activations than this keeps them between its products."""
-MOST_UNFACTORED = 16_384
-"""The most parameters whose per-sample gradients may stand among a policy's outer products."""
 
 Grams = dict[str, Tensor]
 """For each parameter, (n, c, c): the inner products of the gradients that cotangents (n, c, k) give."""
 
 
-def _gradients(
+def gradients_of(
     outputs: Tensor, inputs: Sequence[Any], cotangent: Tensor, again: bool = False
 ) -> Sequence[Any]:
     """None for an input that the outputs do not depend on."""
@@ -53,7 +47,7 @@ def _gradients(
 
 def _each(outputs: Tensor, inputs: Sequence[Any], cotangents: Tensor) -> list[Tensor | None]:
     """Each input's gradients for the c cotangents (n, c, k), along a new first axis."""
-    passes = [_gradients(outputs, inputs, cotangent) for cotangent in cotangents.unbind(1)]
+    passes = [gradients_of(outputs, inputs, cotangent) for cotangent in cotangents.unbind(1)]
     return [
         None if xs[0] is None else xs[0][None] if len(xs) == 1 else torch.stack(xs)
         for xs in zip(*passes, strict=True)
@@ -163,6 +157,10 @@ class Derivatives:
             size = self.forward(self.sample).numel()
         return (sum(sizes.values()) + size) // len(self.sample)
 
+    def fits(self, count: int) -> bool:
+        """Whether the activations of so many observations fit in one pass."""
+        return count * self.width <= FLOATS
+
     def chunks(self, count: int, floats: int) -> list[slice]:
         """Of `count` observations that take so many floats each."""
         return chunks(count, min(ROWS, max(1, FLOATS // floats)))
@@ -260,8 +258,8 @@ class Derivatives:
     def doubled(self, tape: Tape, along: Sequence[Tensor]) -> Tensor:
         """J v, (n, k), as the derivative of J' c in c."""
         cotangent = torch.zeros_like(tape.outputs, requires_grad=True)
-        gradients = _gradients(tape.outputs, list(self.tensors.values()), cotangent, again=True)
-        (change,) = _gradients(_dot(gradients, along), [cotangent], torch.ones(()))
+        gradients = gradients_of(tape.outputs, list(self.tensors.values()), cotangent, again=True)
+        (change,) = gradients_of(_dot(gradients, along), [cotangent], torch.ones(()))
         return torch.zeros_like(cotangent) if change is None else change
 
     @recording()
@@ -270,7 +268,7 @@ class Derivatives:
         tensors, changes = list(self.tensors.values()), []
         for outputs in map(self.forward, x.split(1)):
             basis = torch.eye(outputs.shape[1]).split(1)
-            changes.append(torch.stack([_dot(_gradients(outputs, tensors, c), along) for c in basis]))
+            changes.append(torch.stack([_dot(gradients_of(outputs, tensors, c), along) for c in basis]))
         return torch.stack(changes)
 
     @cached_property
@@ -292,110 +290,3 @@ def _dot(gradients: Sequence[Tensor | None], along: Sequence[Tensor]) -> Tensor:
         (g.to_dense() * v).sum().double() for g, v in zip(gradients, along, strict=True) if g is not None
     )
     return sum(products, torch.zeros((), dtype=torch.float64))
-
-
-@dataclass(frozen=True, eq=False)
-class ModuleJacobian:
-    derivatives: Derivatives
-    x: Tensor
-    blocks: dict[str, int]
-    """The block of each parameter."""
-
-    @cached_property
-    def _kept(self) -> list[tuple[slice, Tape]] | None:
-        return list(self._record(1)) if len(self.x) * self.derivatives.width <= KEPT_FLOATS else None
-
-    def _record(self, passes: int) -> Iterator[tuple[slice, Tape]]:
-        for rows in self.derivatives.chunks(len(self.x), passes * self.derivatives.width):
-            yield rows, self.derivatives.tape(self.x[rows])
-
-    def _tapes(self, passes: int = 1) -> Iterable[tuple[slice, Tape]]:
-        """Small enough to hold the results of so many backward passes."""
-        fits = passes == 1 or passes * len(self.x) * self.derivatives.width <= FLOATS
-        return (fits and self._kept) or self._record(passes)
-
-    @cached_property
-    def outputs(self) -> np.ndarray:
-        return np.concatenate([tape.outputs.detach().float().numpy() for _, tape in self._tapes()])
-
-    def pullback(self, cotangent: np.ndarray) -> np.ndarray:
-        tensors, stack = list(self.derivatives.tensors.values()), cotangent.reshape(-1, *cotangent.shape[-2:])
-        edges = np.cumsum([0, *(tensor.numel() for tensor in tensors)])
-        totals = np.zeros((len(stack), edges[-1]))
-        for rows, tape in self._tapes():
-            for total, c in zip(totals, stack, strict=True):
-                gradients = _gradients(tape.outputs, tensors, torch.tensor(c[rows]))
-                for start, g in zip(edges, gradients, strict=False):
-                    if g is not None:
-                        total[start : start + g.numel()] += g.to_dense().numpy().ravel()
-        return totals.reshape(*cotangent.shape[:-2], -1)
-
-    def fisher_product(self, direction: np.ndarray) -> np.ndarray:
-        derivatives = self.derivatives
-        along = shaped_like(derivatives.tensors.values(), direction)
-        if derivatives.doubles:
-            change = torch.cat([derivatives.doubled(tape, along) for _, tape in self._tapes()])
-        else:
-            change = derivatives.pushed(self.x, along)
-        return self.pullback(derivatives.adopted.family.fisher(self.outputs, change.numpy())) / len(self.x)
-
-    def _grams(self, cotangents: Tensor) -> np.ndarray:
-        """(n, c, k) -> (blocks, n, c, c)."""
-        derivatives, (n, c, _) = self.derivatives, cotangents.shape
-        totals = np.zeros((max(self.blocks.values()) + 1, n, c, c))
-        factored, mapped, plain = (
-            [name for name, own in derivatives.paths.items() if own == path]
-            for path in ("factored", "mapped", "plain")
-        )
-
-        def add(rows: slice, grams: Grams) -> None:
-            for name, gram in grams.items():
-                totals[self.blocks[name], rows] += gram.numpy()
-
-        for rows, tape in self._tapes(c) if factored else ():
-            add(rows, derivatives.factored(tape, cotangents[rows], [x for x in factored if x in tape.layers]))
-            if missing := [name for name in factored if name not in tape.layers]:
-                add(rows, derivatives.plain(self.x[rows], cotangents[rows], missing))
-        size = c * sum(derivatives.tensors[name].numel() for name in mapped) + derivatives.width
-        for rows in derivatives.chunks(n, size) if mapped else ():
-            add(rows, derivatives.mapped(self.x[rows], cotangents[rows], mapped))
-        for rows in derivatives.chunks(n, c * c * len(plain)) if plain else ():
-            add(rows, derivatives.plain(self.x[rows], cotangents[rows], plain))
-        return totals
-
-    def outer_products(self, cotangent: np.ndarray) -> list[Outer] | None:
-        """J' c of each observation, one parameter at a time, if nearly all of them factor."""
-        derivatives, n = self.derivatives, len(self.x)
-        tensors, paths, c = derivatives.tensors, derivatives.paths, torch.tensor(cotangent)[:, None]
-        mapped = [name for name in tensors if paths[name] == "mapped"]
-        if "plain" in paths.values() or sum(tensors[name].numel() for name in mapped) > MOST_UNFACTORED:
-            return None
-        tape = self._kept[0][1] if self._kept and len(self._kept) == 1 else derivatives.tape(self.x)
-        factored = [name for name in tensors if name not in mapped]
-        if not set(factored) <= set(tape.layers):
-            return None
-        found = derivatives.factors(tape, c, factored)
-        if mapped:
-            found |= {name: (g, None) for name, g in derivatives.per_sample(self.x, c, mapped).items()}
-        outers, start = [], 0
-        for name, tensor in tensors.items():
-            if name in found:
-                delta, inputs = found[name]
-                factors = (torch.ones(n), delta) if inputs is None else (delta, inputs)
-                outers.append(Outer(start, *(x.reshape(n, -1).float().numpy() for x in factors)))
-            start += tensor.numel()
-        return outers or None
-
-    def norms(self, cotangent: np.ndarray) -> np.ndarray:
-        return self._grams(torch.tensor(cotangent)[:, None])[..., 0, 0]
-
-    def metrics(self) -> np.ndarray:
-        n, k = self.outputs.shape
-        return self._grams(torch.eye(k).expand(n, k, k))
-
-
-def shaped_like(tensors: Iterable[Tensor], vector: np.ndarray) -> list[Tensor]:
-    """A flat vector in the shapes and types of these tensors."""
-    tensors = list(tensors)
-    parts = torch.tensor(vector).split([tensor.numel() for tensor in tensors])
-    return [part.reshape(t.shape).to(t.dtype) for part, t in zip(parts, tensors, strict=True)]

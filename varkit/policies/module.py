@@ -13,9 +13,10 @@ from torch import Tensor
 
 from varkit.policies.adoption import adopt
 from varkit.policies.copies import Copy
-from varkit.policies.derivatives import Derivatives, ModuleJacobian, shaped_like
+from varkit.policies.derivatives import Derivatives
 from varkit.policies.families import Family
 from varkit.policies.function import TorchPolicy
+from varkit.policies.jacobian import ModuleJacobian, shaped_like
 
 CHECKED = 8
 """The observations on which each fast path is checked."""
