@@ -38,6 +38,10 @@ def label_of(change: Change) -> str:
     return text_of(change) or UNCHANGED
 
 
+def without_placebo(change: Change) -> Change:
+    return {key: x for key, x in change.items() if key != PLACEBO}
+
+
 def fork_cost(steps: float, episode_length: float) -> float:
     """About the simulator steps that one fork takes."""
     return steps + max(TEST_SHARE * steps, TEST_EPISODES[0] * episode_length)
@@ -95,7 +99,6 @@ class Forks:
     changes: dict[str, Change] = field(default_factory=dict)
     outcomes: dict[str, dict[int, Outcomes]] = field(default_factory=dict)
     """By label, then by seed."""
-    seeds: int = 0
 
     def run(self, changes: Sequence[Change], seeds: int) -> range:
         """These, and the unchanged agent, each with that many new seeds. It returns their numbers."""
@@ -110,13 +113,17 @@ class Forks:
         sums = self.runner.total(f"seeds {numbers.start} on", Outcomes, work, pieces)
         for row, (label, number) in enumerate(cells):
             self.outcomes.setdefault(label, {})[number] = sums.isel(fork=row)
-        self.changes, self.seeds = self.changes | batch, numbers.stop
+        self.changes |= batch
         return numbers
 
     def _fork(self, change: Change, number: int) -> tuple[Change, int]:
         placebo = [change[PLACEBO]] if PLACEBO in change else []
         seed = int(draw_seeds(stream(self.seed, "fork", number, *placebo), 1)[0])
-        return {key: x for key, x in change.items() if key != PLACEBO}, seed
+        return without_placebo(change), seed
+
+    @property
+    def seeds(self) -> int:
+        return len(self.outcomes.get(UNCHANGED, ()))
 
     @property
     def count(self) -> int:

@@ -9,7 +9,7 @@ from varkit.config.probes import TrialConfig
 from varkit.config.settings import MIN_SEEDS
 from varkit.core.errors import BudgetTooSmall, UsageError
 from varkit.probes.trial.forker import Forker
-from varkit.probes.trial.forks import PLACEBO, TEST_SHARE, fork_cost, label_of
+from varkit.probes.trial.forks import TEST_SHARE, fork_cost, label_of, without_placebo
 
 FEWEST_SEARCH_FORKS = 24
 SEARCH_FORKS, FRESH_SEEDS, AT_BUDGET = 52, 12, 1_500_000
@@ -56,9 +56,7 @@ def plan_for(
     if len(changes) == 1:
         fewest = wanted = 0
     fewest, wanted = fewest + 2 * (config.seeds or MIN_SEEDS), wanted + 2 * fresh
-    batches = {
-        label_of(x): forker.batch_steps({key: x[key] for key in x if key != PLACEBO}) for x in ({}, *changes)
-    }
+    batches = {label_of(x): forker.batch_steps(without_placebo(x)) for x in ({}, *changes)}
     budget, largest = config.budget, max(batches.values())
     if (steps := config.steps) is None:
         steps = max(int((budget - spent) / MARGIN / wanted / (1 + TEST_SHARE)), 2 * largest, SHORTEST)
