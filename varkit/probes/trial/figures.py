@@ -82,6 +82,8 @@ def over_training(result: xr.Dataset) -> Figure:
             f"{float(x['train_steps']):,.0f} steps\n" + x["candidate"].item().replace(",", "\n") for x in each
         ]
         draw_intervals(ax, labels, {"": Estimate.of(each)}, log=False)
-    ax.set(ylabel="the best change's gain on fresh seeds")
+    ax.axhline(0, color="0.3", linewidth=0.8)
+    low, high = ax.get_ylim()
+    ax.set(ylabel="gain on fresh seeds", ylim=(min(low, -0.05 * high), max(high, -0.05 * low)))
     legend(figure)
     return figure
