@@ -46,9 +46,9 @@ from .simulators import check_simulator as check_simulator
 from .stats.estimate import Estimate as Estimate
 from .stats.sums import Sums as Sums
 from .studies import load as load
-from .studies import summarize as summarize
 from .studies import sweep as sweep
 from .studies.cluster import workers as workers
+from .summaries.summary import summarize as summarize
 from .updates import UpdateRule as UpdateRule
 
 __version__: str

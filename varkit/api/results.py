@@ -13,14 +13,14 @@ from varkit.results.export import SUFFIXES, csv, markdown
 from varkit.results.latex import latex
 from varkit.results.tables import Table, every_estimate
 from varkit.runs.record import run_table
-from varkit.studies.summary import summary_table
+from varkit.summaries.tables import summary_tables
 
 
 def tables_of(result: xr.Dataset) -> list[Table]:
     """For a run, a probe, a meter, or a study's summary."""
     kind = result.attrs["kind"]
     if kind == "summary":
-        return [summary_table(result)]
+        return summary_tables(result)
     if kind == meter.KIND:
         return meter_tables(result)
     if kind == "train":

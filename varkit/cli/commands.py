@@ -19,11 +19,13 @@ from varkit.results.export import SUFFIXES
 from varkit.results.formatting import duration
 from varkit.results.tables import Table
 from varkit.runs.folder import default_folder
+from varkit.summaries.grid import compared_key
 
 DEMO_RUN = TrainConfig(
     env="HalfCheetah-v5", folds=4, iterations=40, batch_steps=4000, horizon=200, gamma=0.97
 )
 DEMO_BUDGET = 2_000_000
+AS_PDF = "      and each figure as PDF"
 FILE_SUFFIXES = (*SUFFIXES, ".nc", ".npz", ".html", ".png", ".pdf", ".svg")
 
 
@@ -37,7 +39,7 @@ def demo(out: Path = Path("varkit-demo")) -> None:
         figures = [path for result in (run, terms) for path in varkit.plot(result, out / "figures")]
     show_tables([*tables_of(run), *tables_of(terms)])
     show_paths([out / "run.nc", out / "terms.nc", *(path for path in figures if path.suffix == ".png")])
-    say("      and each figure as PDF")
+    say(AS_PDF)
 
 
 def train(file: Path | None = None, out: Path | None = None, **flags: Any) -> None:
@@ -51,7 +53,12 @@ def train(file: Path | None = None, out: Path | None = None, **flags: Any) -> No
 
 
 def sweep(
-    file: Path, out: Path | None = None, shard: str | None = None, dry_run: bool = False, **cluster: Any
+    file: Path,
+    out: Path | None = None,
+    shard: str | None = None,
+    dry_run: bool = False,
+    by: str | None = None,
+    **cluster: Any,
 ) -> int:
     from varkit import studies
 
@@ -59,15 +66,23 @@ def sweep(
         _require_folder(out)
     out, part = out or Path("runs") / file.stem, None if shard is None else _shard(shard)
     study = studies.read_study(file)
+    compared_key([key for key, values in study.dims.items() if key != "seed" and len(values) > 1], by)
     if dry_run:
         return _dry_run(study, out, shard=part, **cluster)
     with show_progress() as progress:
         result = varkit.sweep(study, out, shard=part, progress=progress, **cluster)
-    paths, shown = [out / f"summary.{suffix}" for suffix in ("csv", "md", "tex")], _shown(result)
+    paths, shown = [out / f"summary.{suffix}" for suffix in ("csv", "md", "tex")], _shown(result, by)
     for path in paths:
         varkit.export(shown, path)
     _show(result, shown)
+    try:
+        with show_progress():
+            paths += [path for path in varkit.plot(result, out / "figures", by) if path.suffix == ".png"]
+    except UsageError as error:  # The runs and their tables stand.
+        say(f"\nNo figures: {error}")
     show_paths([out / "runs", *paths])
+    if paths[-1].suffix == ".png":
+        say(AS_PDF)
     own = studies.jobs_of(studies.study_as_begun(out, study), out, part)
     return int(bool(((result["status"] == "failed") & result["run"].isin(list(own))).any()))
 
@@ -105,9 +120,9 @@ def _shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _shown(result: xr.Dataset) -> xr.Dataset:
+def _shown(result: xr.Dataset, by: str | None) -> xr.Dataset:
     """What a result's tables show: for a study, its summary."""
-    return varkit.summarize(result) if result.attrs["kind"] == "study" else result
+    return varkit.summarize(result, by) if result.attrs["kind"] == "study" or by else result
 
 
 def _show(result: xr.Dataset, shown: xr.Dataset) -> None:
@@ -120,12 +135,12 @@ def _show(result: xr.Dataset, shown: xr.Dataset) -> None:
             say(f"\nFailed: {name}: {error}")
 
 
-def summary(result: Path, out: Path | None = None, overwrite: bool = False) -> None:
+def summary(result: Path, out: Path | None = None, overwrite: bool = False, by: str | None = None) -> None:
     if out:
         store.require_writable(out, overwrite)
     with show_progress():
         loaded = varkit.load(result)
-    shown = _shown(loaded)
+    shown = _shown(loaded, by)
     if out:
         varkit.export(shown, out)
     _show(loaded, shown)
@@ -133,10 +148,12 @@ def summary(result: Path, out: Path | None = None, overwrite: bool = False) -> N
         show_paths([out])
 
 
-def plot(result: Path, out: Path | None = None) -> None:
+def plot(result: Path, out: Path | None = None, by: str | None = None) -> None:
     out = out or (result / "figures" if result.is_dir() else result.with_name(f"{result.stem}-figures"))
     _require_folder(out)
     with show_progress():
         loaded = varkit.load(result)
     store.require_writable(out / "figure.png", overwrite=True)
-    show_paths(varkit.plot(loaded, out))
+    with show_progress():
+        paths = varkit.plot(loaded, out, by)
+    show_paths(paths)

@@ -131,6 +131,8 @@ def build_parser() -> argparse.ArgumentParser:
     plot = command("plot", "Draw a result's figures as PNG and PDF.", "Default: a folder beside the result.")
     for sub in summary, plot:
         sub.add_argument("result", type=Path, metavar="RESULT", help="A .nc file, a run or a study.")
+    for sub in sweep, summary, plot:
+        sub.add_argument("--by", metavar="KEY", help="A study's key to compare. Default: folds, or the last.")
     return parser
 
 

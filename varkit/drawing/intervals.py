@@ -47,19 +47,25 @@ def draw_intervals(
     log: bool = True,
     joined: bool = False,
     first: int = 0,
+    may_be_zero: bool = False,
+    line: float | None = None,
 ) -> None:
     """Each series is an `Estimate` along `x`, or what `Estimate.of` takes. Text in `x` gives categories.
 
     On a log axis, an interval that holds zero is a hollow triangle at its upper limit, with a dotted line
     down from it. One below zero has its triangle at the foot, one with no top is only the dotted line, and an
     exact zero is "0". On a linear axis an unresolved value is a hollow marker. Colours start at `first`.
+
+    Numbers in `x` may have a row for each series, with NaN where it has no point. With `may_be_zero`, as for
+    a return, 0 is nothing special. A `line` is drawn across at that height, and kept in view.
     """
-    stats = {name: Estimate.of(values).map(lambda v: v.reshape(len(x))) for name, values in series.items()}
+    places = np.asarray(x)
+    stats = {name: Estimate.of(v).map(lambda v: v.reshape(places.shape[-1])) for name, v in series.items()}
     open_ = {
-        name: replace(v, never_negative=log or v.never_negative).unresolved | np.isinf(v.value)
+        name: np.isinf(v.value)
+        | (np.isinf(v.high) if may_be_zero else replace(v, never_negative=log or v.never_negative).unresolved)
         for name, v in stats.items()
     }
-    places = np.asarray(x)
     if categories := places.dtype.kind in "OUS":
         places = np.arange(len(x))
         ax.set_xticks(places, x)
@@ -67,17 +73,25 @@ def draw_intervals(
             ax.tick_params("x", labelrotation=30, labelrotation_mode="xtick")
         ax.set_xlim(-0.5, len(x) - 0.5)
         ax.grid(False, axis="x")
-    limits = _limits(Estimate.of(list(stats.values())), log)
-    ax.set_ylim(limits)
+    in_view = list(stats.values())
+    if line is not None:
+        ax.axhline(line, color="0.4", linewidth=0.7)
+        in_view.append(Estimate(np.full(places.shape[-1], line), 0, line, line))
+    ax.set_ylim(_limits(Estimate.of(in_view), log))
     if log:
         log_axis(ax, "y")
-    gap = min(0.2, 0.7 / len(stats)) if categories else 0.008 * np.ptp(places) * (ax.get_xscale() == "linear")
+    span = np.ptp(places[~np.isnan(places)]) * (ax.get_xscale() == "linear")
+    gap = min(0.2, 0.7 / len(stats)) if categories else 0.008 * span
+    places = np.broadcast_to(places, (len(stats), places.shape[-1]))
     for index, (name, values) in enumerate(stats.items()):
         look = {"color": COLORS[(first + index) % len(COLORS)], "markersize": 4, "linewidth": 1.1}
-        at, marker = places + gap * (index - (len(stats) - 1) / 2), MARKERS[(first + index) % len(MARKERS)]
-        line = DASHES[index % len(DASHES)] if joined else "none"
-        _draw_series(ax, at, values, open_[name], log, marker, line, look)
-        ax.plot([], [], marker=marker, linestyle=line, label=name, **look)
+        at, marker = (
+            places[index] + gap * (index - (len(stats) - 1) / 2),
+            MARKERS[(first + index) % len(MARKERS)],
+        )
+        dashes, kept = DASHES[index % len(DASHES)] if joined else "none", ~np.isnan(at)
+        _draw_series(ax, at[kept], values[kept], open_[name][kept], log, marker, dashes, look)
+        ax.plot([], [], marker=marker, linestyle=dashes, label=name, **look)
     if any(flags.any() for flags in open_.values()):
         text = "unresolved: upper limit" if log else "unresolved"
         ax.plot([], [], "v" if log else "o", color="0.3", markerfacecolor="white", markersize=4, label=text)

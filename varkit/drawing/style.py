@@ -1,6 +1,7 @@
 """The look that all figures share, and their files."""
 
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,9 +88,24 @@ def legend(figure: Figure) -> None:
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=len(columns))
 
 
+def wrapped(text: str, letters: int) -> str:
+    """On lines of at most so many letters. A long name breaks after its punctuation.
+
+    >>> wrapped("mine.weights:Clipped", 15).splitlines()
+    ['mine.weights:', 'Clipped']
+    """
+    lines = [""]
+    for word in re.split(r"(?<=[ ,:\n])(?![ =])|(?<=[a-z]\.)(?=\w)", text):
+        if lines[-1].endswith("\n") or len((lines[-1] + word).rstrip()) > letters:
+            lines += textwrap.wrap(word, letters, drop_whitespace=False, replace_whitespace=False)
+        else:
+            lines[-1] += word
+    return "\n".join(filter(None, map(str.strip, lines)))
+
+
 def _width(label: str) -> int:
     """In Latin letters."""
-    return sum(2 if east_asian_width(character) in "WF" else 1 for character in label)
+    return max(sum(1 + (east_asian_width(x) in "WF") for x in line) for line in label.split("\n"))
 
 
 def rendered(figure: Figure, kind: str) -> bytes:

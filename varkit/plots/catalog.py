@@ -10,53 +10,62 @@ from matplotlib.figure import Figure
 from varkit.core.errors import UsageError
 from varkit.drawing.fonts import add_fallbacks
 from varkit.drawing.style import save_figure, styled
-from varkit.plots import curves
+from varkit.plots import against, curves
 from varkit.probes import meter
 from varkit.probes.catalog import probe_configs, probe_named
 from varkit.probes.meter.figures import figures_of as meter_figures
 from varkit.probes.protocol import Figures
 from varkit.results import series, store
+from varkit.summaries.summary import summarize
 
 
-def plot(result: xr.Dataset, out: str | Path) -> list[Path]:
+def plot(result: xr.Dataset, out: str | Path, by: str | None = None) -> list[Path]:
     """Write a result's figures as PNG and PDF, and return their paths.
 
     Args:
         result: A run, a study or the result of a probe or a meter.
         out: The folder to write in.
+        by: For a study, the key to compare, as in `summarize`.
     """
     with styled():
         return [
-            path for name, figure in figures(result).items() for path in save_figure(figure, Path(out) / name)
+            path
+            for name, figure in figures(result, by).items()
+            for path in save_figure(figure, Path(out) / name)
         ]
 
 
-def figures(result: xr.Dataset) -> dict[str, Figure]:
+def figures(result: xr.Dataset, by: str | None = None) -> dict[str, Figure]:
     """A result's matplotlib figures, by name. Each shows itself in a notebook.
 
     Args:
         result: A run, a study or the result of a probe or a meter.
+        by: For a study, the key to compare, as in `summarize`.
     """
     with styled():
-        drawn = {name: draw(part) for name, (draw, part) in _choices(result).items()}
+        drawn = {name: draw(part) for name, (draw, part) in _choices(result, by).items()}
         for figure in drawn.values():
             add_fallbacks(figure)
     return drawn
 
 
-def _choices(result: xr.Dataset) -> dict[str, tuple[Callable[[xr.Dataset], Figure], xr.Dataset]]:
+def _choices(
+    result: xr.Dataset, by: str | None
+) -> dict[str, tuple[Callable[[xr.Dataset], Figure], xr.Dataset]]:
     """Each figure's function, and the part of the result that it draws."""
     kind = store.kind_of(result)
+    if kind == "study" or by is not None:
+        summary = summarize(result, by)
+        if "kl" not in result:
+            raise UsageError("no run of the study has a result yet")
+        lines = {"learning-curves": "episode_return", "kl": "kl"}
+        return {
+            **{name: (partial(curves.study_curves, name=x, by=by), result) for name, x in lines.items()},
+            **{name: (draw, summary) for name, draw in against.figures_of(summary).items()},
+        }
     own: Figures = {}
     if kind == "train":
         own, probed = {"learning-curve": curves.learning_curve, "kl": curves.kl}, series.probes_of(result)
-    elif kind == "study":
-        if "kl" not in result:
-            raise UsageError("no run of the study has a result yet")
-        own, probed = (
-            {"learning-curves": curves.study_curves, "kl": partial(curves.study_curves, name="kl")},
-            {},
-        )
     elif kind == meter.KIND:
         own, probed = meter_figures(result), {}
     elif kind in probe_configs():

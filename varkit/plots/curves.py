@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from itertools import product
 from math import ceil
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 from scipy.special import stdtrit
 
-from varkit.config.validation import label
 from varkit.core.errors import UsageError
-from varkit.drawing.style import COLORS, DASHES, UNCLIPPED, legend, panels
+from varkit.drawing.style import COLORS, DASHES, UNCLIPPED, legend, panels, wrapped
 from varkit.results import store
+from varkit.summaries.grid import caption, compared_key, differ, varied_keys
 
 LABELS = {"episode_return": "mean return (reward)", "kl": "realised KL (nat)"}
 MAX_FACETS = 48
@@ -50,20 +50,34 @@ def kl(run: xr.Dataset) -> Figure:
     return figure
 
 
-def study_curves(study: xr.Dataset, name: str = "episode_return") -> Figure:
-    """A line for each K, or for each value of the grid's last key; a panel for each choice of the others."""
-    keys = [str(dim) for dim in study["status"].dims if dim != "seed"]
-    varied = [key for key in keys if study.sizes[key] > 1]
-    hue = "folds" if "folds" in varied else varied[-1] if varied else None
-    facets = list(_facets(study[name], [key for key in varied if key != hue]))
+def study_curves(study: xr.Dataset, name: str = "episode_return", by: str | None = None) -> Figure:
+    """A line for each value of the compared key, and a panel for each choice of the others.
+
+    Where the cells' batches differ, their iterations cannot be compared, and the lines run along steps.
+    """
+    varied = varied_keys(study["status"])
+    hue, runs = compared_key(varied, by), study[name]
+    within = [dim for dim in runs.dims if dim not in varied]
+    if along_steps := {"steps", "sampled_steps"} <= set(study) and differ(
+        study["sampled_steps"].mean(within)
+    ):
+        runs = runs.assign_coords(steps=study["steps"].mean([x for x in within if x != "iteration"]))
+    facets = list(_facets(runs, [key for key in varied if key != hue]))
     if len(facets) > MAX_FACETS:
         raise UsageError(f"the study has {len(facets)} panels, above {MAX_FACETS}: plot a .sel() of it")
     columns = min(len(facets), 2 if len(facets) == 4 else 3)
-    figure, axes = panels(ceil(len(facets) / columns), columns, height=2.2)
+    letters = 28 if columns == 3 else 46
+    height = 2.2 + 0.15 * (max(len(title) for title, _ in facets) // letters)
+    figure, axes = panels(ceil(len(facets) / columns), columns, height)
     for ax, (title, values) in zip(axes.flat, facets, strict=False):
         for index, (text, line) in enumerate(_facets(values, [hue] if hue else [], keep_empty=True)):
-            draw_band(ax, line, text.replace("folds = ", "K = ") or "mean", index)
-        ax.set(title=title, xlabel="iteration")
+            line = line.assign_coords(iteration=line["steps"].values) if along_steps else line
+            draw_band(ax, line, wrapped(text, 50) or "mean", index)
+        title = title if len(title) <= letters else title.replace(", ", "\n")
+        ax.set(title=wrapped(title, letters), xlabel="iteration")
+        if along_steps:
+            ax.set(xlabel="training steps")
+            ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     for ax in axes[:, 0]:
         ax.set(ylabel=LABELS[name])
     for ax in axes.flat[len(facets) :]:
@@ -80,11 +94,7 @@ def _facets(
     for choice in product(*(values[key].values.tolist() for key in keys)):
         part = values.sel(dict(zip(keys, choice, strict=True)))
         if keep_empty or part.notnull().any():
-            yield ", ".join(map(_caption, keys, choice)), part
-
-
-def _caption(key: str, value: Any) -> str:
-    return value.removeprefix("varkit/") if key in ("env", "algo", "cell") else f"{key} = {label(value)}"
+            yield ", ".join(map(caption, keys, choice)), part
 
 
 def draw_band(ax: Axes, runs: xr.DataArray, name: str, index: int) -> None:

@@ -4,7 +4,6 @@ from varkit.studies.manifest import study_as_begun
 from varkit.studies.plan import Study, read_study
 from varkit.studies.results import load
 from varkit.studies.running import jobs_of, prepare, sweep
-from varkit.studies.summary import summarize
 from varkit.studies.timing import expected_seconds
 
 __all__ = [
@@ -15,6 +14,5 @@ __all__ = [
     "prepare",
     "read_study",
     "study_as_begun",
-    "summarize",
     "sweep",
 ]

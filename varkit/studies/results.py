@@ -107,7 +107,7 @@ def _stack(runs: Mapping[Place, xr.Dataset], dims: Mapping[str, list[Any]]) -> x
         labels[dim] = {value: i for i, value in enumerate(ordered)}
 
     def renamed(name: Any) -> str:
-        return f"probe_{name}" if name in dims else str(name)
+        return renamed(f"probe_{name}") if name in dims else str(name)
 
     shape, variables = [len(values) for values in dims.values()], {}
     for place, run in runs.items():

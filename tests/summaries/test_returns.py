@@ -8,7 +8,7 @@ import varkit
 from varkit.plots import figures
 from varkit.results import store
 from varkit.stats.estimate import Estimate
-from varkit.studies.summary import bootstrap, interquartile_mean
+from varkit.stats.seeds import bootstrap, interquartile_mean
 
 RETURNS = np.random.default_rng(0).normal([[[0]], [[5]]], 1, (2, 8, 30))
 
