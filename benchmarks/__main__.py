@@ -32,6 +32,7 @@ def main() -> None:
         nargs="+",
         help="Of advice: agents, advice, judge, rivals, table. Of forks: curves, null, speed. "
         "Of speed: trpo-hopper, variants-cheetah and the other keys of its PARTS. "
+        "Of scaling: train-batch, sweep and the other keys of FEATURES in features.py. "
         "Of large: wide, actions, observations, compare, time-bins, folds, module, norms. Default: all.",
     )
     parser.add_argument("--cases", nargs="+", help="Cases or groups of advice. Default: all.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import varkit
-from benchmarks.tools import in_process
+from benchmarks.tools import command_seconds
 from varkit.results.tables import Table
 
 
@@ -22,5 +22,5 @@ def run(options: Namespace) -> Iterator[Table]:
         if options.agents:
             page = ["--overwrite", "--out", folder / "report.html"]
             commands["report on trpo/Hopper-v3_1"] = ["report", options.agents / "trpo/Hopper-v3_1", *page]
-        rows = [[text, f"{in_process(*arguments).seconds:.0f} s"] for text, arguments in commands.items()]
+        rows = [[text, f"{command_seconds(*arguments):.0f} s"] for text, arguments in commands.items()]
     yield Table("Whole commands", ["Command", "Time"], rows)

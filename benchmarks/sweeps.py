@@ -1,15 +1,14 @@
 """How a study scales with its workers, and how long a large one takes to load."""
 
-import shutil
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import varkit
+from benchmarks.features import copied_study
 from benchmarks.tools import HEADER, seconds
 from varkit.results.tables import Table
-from varkit.studies import manifest, read_study
 
 STUDY = {
     "preset": "paper",
@@ -27,15 +26,8 @@ def workers(folder: Path) -> list[str]:
 
 
 def loading(folder: Path) -> list[str]:
-    """Each run's record is a copy of one real run of 500 iterations."""
-    run = {"env": "CartPole-v1", "horizon": 10, "batch_steps": 40, "iterations": 500, "checkpoint_every": 500}
-    varkit.train(**run, out=folder / "one")
-    study = read_study(run | {"grid": {"folds": [1, 2, 3, 4], "seed": range(RUNS // 4)}})
-    manifest.write_manifest(folder / "study", study)
-    for name in study.runs:
-        (path := manifest.run_folder(folder / "study", name)).mkdir(parents=True)
-        shutil.copy(folder / "one/run.nc", path)
-    elapsed = seconds(lambda: varkit.load(folder / "study"))
+    study = copied_study(folder, RUNS, iterations=500, probed=False)
+    elapsed = seconds(lambda: varkit.load(study))
     return [f"Loading {RUNS:,} runs", "", f"{elapsed:.1f} s"]
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -38,29 +38,10 @@ def side_by_side(*functions: Callable[[], Any], rounds: int = 3) -> np.ndarray:
     return np.median([[seconds(function) for function in functions] for _ in range(rounds)], axis=0)
 
 
-class Usage(NamedTuple):
-    seconds: float
-    working_seconds: float
-    """Less the imports, which would flatter any ratio of times."""
-    megabytes: float
-
-
-# The peak comes from the child's own record: that of wait4 includes the parent's.
-CHILD = r"""
-import re, sys, time, varkit.cli, varkit.cli.commands, varkit.runs.run, varkit.api.measure
-started = time.perf_counter()
-if status := varkit.cli.main(sys.argv[1:]):
-    sys.exit(status)
-print(time.perf_counter() - started, re.search(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[1])
-"""
-
-
-def in_process(*arguments: str | Path) -> Usage:
+def command_seconds(*arguments: object) -> float:
     """What a `varkit` command takes, in a process of its own."""
-    started, command = perf_counter(), [sys.executable, "-c", CHILD, *map(str, arguments)]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    working, kilobytes = map(float, output.split()[-2:])
-    return Usage(perf_counter() - started, working, kilobytes / 1024)
+    command = [sys.executable, "-m", "varkit", *map(str, arguments)]
+    return seconds(lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=True))
 
 
 def repeats(function: Callable[[Any], Arrays], items: Sequence[Any], keep: Path | None, name: str) -> Arrays:
