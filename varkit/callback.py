@@ -1,6 +1,6 @@
 """A Stable-Baselines3 callback that probes during training. Importing it needs SB3."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from varkit.probes.meter.rollouts import RolloutConfig, RolloutMeter
 from varkit.probes.protocol import Probe
 from varkit.results import series, store
 from varkit.results.delivery import deliver
+from varkit.results.growing import grown
 from varkit.results.scalars import scalars
 from varkit.simulators import EnvSource
 from varkit.simulators.general.global_noise import seeded_globals
@@ -90,6 +91,7 @@ class ProbeCallback(BaseCallback):
             self._config.require_used()
         self._every, self._out, self._env, self._progress = every, out, env, progress
         self._results: dict[int, xr.Dataset] = {}
+        self._joined: xr.Dataset | None = None
         self._failures: list[str] = []
         self._due = 0 if self._probe else every
         self._meter: RolloutMeter | None = None
@@ -97,10 +99,10 @@ class ProbeCallback(BaseCallback):
     @property
     def result(self) -> xr.Dataset:
         """The measurements so far, along `checkpoint`, with a `train_steps` coordinate."""
-        if not self._results:
+        if self._joined is None:
             mend = "train for a few episodes" if self._meter else "pass the callback to model.learn"
             raise UsageError(f"nothing has been measured yet: {mend}")
-        return _series(self._results).assign_attrs(
+        return self._joined.copy(deep=True).assign_attrs(
             {"failures": "\n".join(self._failures)} if self._failures else {}
         )
 
@@ -140,7 +142,9 @@ class ProbeCallback(BaseCallback):
                 assert self._meter is not None
                 measured = self._meter.result()
             results = self._results | {self.model.num_timesteps: measured}
-            _series(results)  # One that does not line up with the others must not spoil them.
+            earlier = None if self.model.num_timesteps in self._results else self._joined
+            # One that does not line up with the others fails here, and must not spoil them.
+            self._joined = grown(earlier, dict(enumerate(results.values())), _series, "checkpoint")
             self._results = results
             _record(self.logger, self._name, scalars(measured, UNLOGGED), self.model.num_timesteps)
         self._save()
@@ -173,8 +177,8 @@ class ProbeCallback(BaseCallback):
                 log.warning("%s. Training goes on, and the callback's `result` has every measurement", error)
 
 
-def _series(results: dict[int, xr.Dataset]) -> xr.Dataset:
-    joined = series.along_checkpoints(dict(enumerate(results.values())))
+def _series(results: Mapping[int, xr.Dataset]) -> xr.Dataset:
+    joined = series.along_checkpoints(results)
     for name, (text, units) in WINDOW.items() if joined.attrs["kind"] == meter.KIND else ():
         values = [result.attrs[name] for result in results.values()]
         joined.coords[name] = ("checkpoint", values, {"long_name": text, "units": units})

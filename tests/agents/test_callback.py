@@ -42,6 +42,19 @@ def test_a_late_failure_or_an_unwritable_file_loses_nothing(tmp_path, monkeypatc
     assert str(spare) in caplog.text
 
 
+def test_a_second_measurement_at_a_step_takes_the_place_of_the_first(terms, monkeypatch):
+    costs = iter([1, 2, 4, 8])
+
+    def probe(kind, model, *args, **options):
+        return terms.assign_attrs(simulator_steps=next(costs), train_steps=model.num_timesteps)
+
+    monkeypatch.setattr(varkit.callback, "run_probe", probe)
+    callback = ProbeCallback(1000)
+    A2C("MlpPolicy", "CartPole-v1").learn(5, callback).learn(5, callback).learn(10, callback)
+    assert callback.result["train_steps"].values.tolist() == [0, 5, 10]
+    assert callback.result.attrs["simulator_steps"] == 1 + 4 + 8
+
+
 def test_a_mistake_stops_the_training_before_it_begins():
     model = A2C("MlpPolicy", "CartPole-v1")
     with pytest.raises(varkit.UsageError, match="budget"):

@@ -185,6 +185,17 @@ def test_units_that_all_agree_have_no_noise():
     assert result["gradient_norm2"].values == pytest.approx([3, 0, 3, 3])
 
 
+@pytest.mark.parametrize("window", [None, 12])
+def test_a_result_does_not_depend_on_when_earlier_ones_were_asked_for(window):
+    gradients = np.random.default_rng(0).normal(size=(30, 12, 2, 3))
+    meter = NoiseMeter(weights := torch.zeros(3, dtype=torch.float64, requires_grad=True), window=window)
+    for index, call in enumerate(torch.as_tensor(gradients)):
+        meter.add(*(call @ weights).T)
+        if index in (0, 3, 20, 25):
+            meter.result()
+    assert meter.result().identical(linear(gradients, window=window).result())
+
+
 def test_the_window_forgets_and_the_scalars_are_flat():
     gradients = np.repeat([5.0, 1.0], 10)[:, None, None, None] * np.array([3.0, 1.0])[:, None, None]
     meter = linear(gradients, window=10)

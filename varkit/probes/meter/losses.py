@@ -16,7 +16,7 @@ from varkit.config.validation import validate
 from varkit.core.errors import UsageError
 from varkit.core.seeding import stream
 from varkit.probes.meter.parameters import Parameters, Source, squared_norms
-from varkit.probes.meter.summary import Reading, Unit, dataset
+from varkit.probes.meter.summary import Reading, Readings, Unit, dataset
 from varkit.results.scalars import scalars
 
 UNIT = Unit("one unit", "loss^2", "units", least=100)
@@ -83,7 +83,11 @@ class NoiseMeter:
     ) -> None:
         self._config = MeterConfig(window, signs, depth, loss_scale, seed)
         self._parameters = Parameters.of(parameters, self._config.depth)
-        self._readings: deque[Reading] = deque(maxlen=self._config.window)
+        # Stacking a call costs far more than using it, so a result stacks only those since the last.
+        self._stacked: Readings | None = None
+        self._fresh: deque[Reading] = deque(maxlen=self._config.window)
+        self._sets = 0
+        """Of losses in each call so far, or 0 before the first."""
         self._rng = stream(self._config.seed, "signs")
 
     def add(self, losses: Tensor, other: Tensor | None = None) -> None:
@@ -100,9 +104,9 @@ class NoiseMeter:
         """
         sets = [losses] if other is None else [losses, other]
         _require_losses(sets)
-        if self._readings and self._readings[-1].paired != (other is not None):
+        if self._sets not in (0, len(sets)):
             raise UsageError("give `other=` in every call or in none, or call reset() between the two")
-        if not self._readings:
+        if not self._sets:
             _require_plain_graph(sets)
         n = len(losses)
         signs = [balanced_signs(n, self._rng) for _ in range(self._config.signs)]
@@ -118,7 +122,8 @@ class NoiseMeter:
         coarsest = max(
             torch.finfo(x.dtype).eps for x in (*sets, *self._parameters.tensors) if x.requires_grad
         )
-        self._readings.append(Reading(n, variance, total / n**2 - variance / n, reached, coarsest))
+        self._fresh.append(Reading(n, variance, total / n**2 - variance / n, reached, coarsest))
+        self._sets = len(sets)
 
     def result(self) -> xr.Dataset:
         """The means over the window, which `varkit.save`, `export` and `plot` take.
@@ -128,10 +133,14 @@ class NoiseMeter:
             After paired calls, also `variance_ratio`, `difference_norm2` and `slope`, and the attribute
             `means_differ`. The limits are open until there are 10 calls and 100 units.
         """
-        if not self._readings:
+        if self._fresh:
+            fresh = Readings.of(self._fresh)
+            self._stacked = self._stacked.then(fresh, self._config.window) if self._stacked else fresh
+            self._fresh.clear()
+        if self._stacked is None:
             raise UsageError("nothing has been measured yet: call add(losses) first")
         sizes = [tensor.numel() for tensor in self._parameters.tensors]
-        return dataset(self._readings, self._parameters.labels, sizes, UNIT, asdict(self._config))
+        return dataset(self._stacked, self._parameters.labels, sizes, UNIT, asdict(self._config))
 
     def scalars(self, prefix: str = "noise/", *, blocks: bool = False) -> dict[str, float]:
         """The result as a flat dict, for TensorBoard or Weights & Biases. It is empty before the first call.
@@ -140,7 +149,7 @@ class NoiseMeter:
             prefix: Starts each key, as in "noise/variance", "noise/variance_low" and "noise/variance_high".
             blocks: Whether to add each block's figures, as in "noise/variance_by_block/0.weight".
         """
-        if not self._readings:
+        if not self._sets:
             return {}
         result = self.result()
         found = scalars(result, without=() if blocks else ("block",))
@@ -149,7 +158,8 @@ class NoiseMeter:
 
     def reset(self) -> None:
         """Empty the window."""
-        self._readings.clear()
+        self._fresh.clear()
+        self._stacked, self._sets = None, 0
 
     def _norms(self, sets: list[Tensor], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The squared norms of the weighted sums, as in `Reading`, and which tensors each reached."""

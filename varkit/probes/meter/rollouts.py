@@ -25,7 +25,7 @@ from varkit.core.errors import RunError
 from varkit.core.seeding import stream
 from varkit.core.threads import chunks
 from varkit.probes.meter.parameters import Parameters
-from varkit.probes.meter.summary import Reading, Unit, dataset
+from varkit.probes.meter.summary import Reading, Readings, Unit, dataset
 
 UNIT = Unit("one rollout", "reward^2", "rollouts", least=1)
 SLACK = 0.1
@@ -153,7 +153,7 @@ class RolloutMeter:
         part = span.sides.mean()
         mean2 = self._products(*span.sums) / (span.done**2 * part * (1 - part))
         reading = Reading(
-            span.done, (span.norm2 / span.done - mean2)[None], mean2[None], self._reached.copy()
+            span.done, (span.norm2 / span.done - mean2)[None], mean2[None], self._reached[None].copy()
         )
         self._calls.append((span.first_step, reading))
         self.fresh += 1
@@ -161,9 +161,9 @@ class RolloutMeter:
     def result(self) -> xr.Dataset:
         """Of the fresh calls, and of earlier ones up to the window. Its `first_step` is where they began."""
         self._calls, self.fresh = self._calls[-max(self.fresh, self._config.window) :], 0
-        readings = [reading for _, reading in self._calls]
+        readings = Readings.of(reading for _, reading in self._calls)
         config = asdict(self._config) | {"n_envs": self._model.n_envs, "n_steps": self._model.n_steps}
-        notes = [SEVERAL] * any(reading.units > 1 for reading in readings)
+        notes = [SEVERAL] * bool((readings.units > 1).any())
         result = dataset(readings, self._parameters.labels, self._sizes, UNIT, config, *notes)
         return result.assign_attrs(train_steps=self._model.num_timesteps, first_step=self._calls[0][0])
 

@@ -1,7 +1,7 @@
 """From each call's two numbers to estimates with intervals."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,21 +43,34 @@ class Unit(NamedTuple):
     """The fewest from which an interval is given."""
 
 
-@dataclass(frozen=True, eq=False)
-class Reading:
+class Reading(NamedTuple):
     """One call's unbiased estimates, (sets, tensors). A pair's third set is its difference."""
 
     units: int
     variance: np.ndarray
     norm2: np.ndarray
     reached: np.ndarray
-    """(tensors,), or a row of those for each set of losses: whether it had a gradient."""
+    """(sets of losses, tensors): whether it had a gradient."""
     precision: float = 0.0
     """Of the coarsest type in the calculation."""
 
-    @property
-    def paired(self) -> bool:
-        return len(self.variance) > 1
+
+class Readings(NamedTuple):
+    """Each field of `Reading`, with a first axis for the calls."""
+
+    units: np.ndarray
+    variance: np.ndarray
+    norm2: np.ndarray
+    reached: np.ndarray
+    precision: np.ndarray
+
+    @classmethod
+    def of(cls, readings: Iterable[Reading]) -> "Readings":
+        return cls(*map(np.array, zip(*readings, strict=True)))
+
+    def then(self, later: "Readings", window: int | None) -> "Readings":
+        """The last `window` calls of the two."""
+        return Readings(*(np.concatenate(pair)[-(window or 0) :] for pair in zip(self, later, strict=True)))
 
 
 def estimates(variance: np.ndarray, norm2: np.ndarray, units: np.ndarray, least: int) -> dict[str, Estimate]:
@@ -129,7 +142,7 @@ def _opened(x: Estimate, where: np.ndarray, floor: float = 0.0) -> Estimate:
 
 
 def dataset(
-    readings: Sequence[Reading],
+    readings: Readings,
     labels: Sequence[str],
     sizes: Sequence[int],
     unit: Unit,
@@ -137,17 +150,15 @@ def dataset(
     *notes: str,
 ) -> xr.Dataset:
     """`labels` and `sizes` are each tensor's block and its number of entries."""
-    by_set = np.any([np.atleast_2d(x.reached) for x in readings], axis=0)
+    by_set = readings.reached.any(axis=0)
     reached = by_set.any(axis=0)
     blocks = list(dict.fromkeys(np.compress(reached, labels).tolist()))
     members = np.column_stack([reached, np.equal.outer(np.array(labels), np.array(blocks))])
-    units = np.array([x.units for x in readings])
-    variance, norm2 = (
-        np.array([getattr(x, name) for x in readings]) @ members for name in ("variance", "norm2")
-    )
+    units, variance, norm2 = readings.units, readings.variance @ members, readings.norm2 @ members
+    paired = readings.reached.shape[1] == 2
     found = estimates(variance, norm2, units, unit.least)
     unseen = _unseen(units, int(_shown(variance, norm2)[:2, 0].min()), unit)
-    if readings[0].paired and not unseen:
+    if paired and not unseen:
         found = _with_exact_zeros(found, *~(by_set @ members))
 
     variables = {}
@@ -159,9 +170,9 @@ def dataset(
         variables[f"{name}_by_block"] = x[1:].variable(f"{text}, within a block", measure, "block")
 
     more: dict[str, Any] = {"calls": len(units), "batch": units.mean()}
-    if readings[0].paired:
+    if paired:
         size2 = (norm2 + variance / units[:, None, None])[:, :2, 0].mean()
-        rounding = (ROUNDING * max(x.precision for x in readings)) ** 2 * size2
+        rounding = (ROUNDING * readings.precision.max()) ** 2 * size2
         more["means_differ"] = int(found["difference_norm2"][0].low > rounding)
     if unseen:
         more["unseen"], notes = unseen, (unseen, *notes)
