@@ -132,6 +132,16 @@ def test_help_imports_no_torch():
     assert "torch" not in done.stderr
 
 
+def test_reading_a_result_starts_no_dask_and_exits_without_collecting(finished_run):
+    code = f"""
+import atexit, gc, sys, varkit.cli
+atexit.register(lambda: print(gc.get_freeze_count() > 0, "distributed" in sys.modules))
+varkit.cli.main(["summary", {str(finished_run)!r}])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-1] == "True False"
+
+
 def test_the_help_of_an_outside_probe_has_its_own_texts_and_those_it_inherits(monkeypatch, capsys):
     @dataclass(frozen=True)
     class WalkConfig(varkit.ProbeConfig):

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from varkit.cli.parser import as_flags, build_parser
 from varkit.core.errors import RunError, UsageError
+from varkit.core.exiting import exit_quickly
 from varkit.probes.catalog import probe_configs
 
 INTERRUPTED = 130
@@ -15,6 +16,7 @@ INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 2 for a mistake in the input, and with 1 for a fault at run time."""
+    exit_quickly()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,4 +1,6 @@
-"""Dask workers. Nothing else in varkit knows Dask."""
+"""Dask workers. Nothing else in varkit knows Dask. It is slow to import, so that waits until it is used."""
+
+from __future__ import annotations
 
 import os
 import sys
@@ -11,17 +13,19 @@ from itertools import islice
 from tempfile import TemporaryDirectory
 from threading import Lock
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
-import dask
-import distributed
 import gymnasium
 from gymnasium.envs import registration
 
 from varkit.core.errors import RunError, UsageError
+from varkit.core.exiting import exit_quickly
 from varkit.core.importing import WorkingFolder
 from varkit.core.threads import available_cores
+
+if TYPE_CHECKING:
+    import distributed
 
 LOOPBACK = "127.0.0.1"
 MAX_WORKERS = 1024
@@ -85,8 +89,10 @@ class Workers:
             yield from self._together(task, items, [index])
 
     def _together(
-        self, task: "_Task", items: Sequence[Any], indices: Sequence[int]
+        self, task: _Task, items: Sequence[Any], indices: Sequence[int]
     ) -> Iterator[tuple[int, Any]]:
+        import distributed
+
         running = {self._submit(task, items[index], -index): (index, task) for index in indices}
         for future in (finished := distributed.as_completed(running, loop=self.client.loop)):
             (index, task), outcome = running.pop(future), _outcome(future)
@@ -103,7 +109,7 @@ class Workers:
             running[again := self._submit(task, items[index], -index)] = index, task
             finished.add(again)
 
-    def _submit(self, task: "_Task", item: Any, priority: int = 0) -> distributed.Future:
+    def _submit(self, task: _Task, item: Any, priority: int = 0) -> distributed.Future:
         return self.client.submit(task, _Sealed(item), pure=False, priority=priority)
 
 
@@ -127,7 +133,7 @@ class _Task:
     specs: dict[str, bytes] = field(default_factory=dict)
     folder: WorkingFolder = field(default_factory=WorkingFolder.here)
 
-    def with_spec(self, env_id: str) -> "_Task":
+    def with_spec(self, env_id: str) -> _Task:
         try:
             return replace(self, specs=self.specs | {env_id: cloudpickle.dumps(gymnasium.spec(env_id))})
         except Exception as error:
@@ -207,6 +213,8 @@ class _WorkerDied(RunError):
 
 
 def _outcome(future: distributed.Future) -> Any:
+    import distributed
+
     try:
         return future.result()
     except distributed.KilledWorker:
@@ -249,6 +257,8 @@ def workers(count: int | None = None, scheduler: str | None = None) -> Iterator[
         >>> with varkit.workers(4) as pool:  # doctest: +SKIP
         ...     terms = varkit.decompose("model.zip", "Hopper-v5", mapper=pool)
     """
+    import distributed
+
     require_choice(count, scheduler)
     with ExitStack() as stack:
         address = scheduler or stack.enter_context(_local_cluster(count or available_cores()))
@@ -258,12 +268,18 @@ def workers(count: int | None = None, scheduler: str | None = None) -> Iterator[
             )
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise UsageError(f"cannot join a Dask scheduler at {scheduler}: {error}") from error
-        yield Workers(stack.enter_context(client))
+        stack.enter_context(client)
+        if not scheduler:
+            client.run(exit_quickly)
+        yield Workers(client)
 
 
 @contextmanager
 def _local_cluster(count: int) -> Iterator[str]:
     """Its address."""
+    import dask
+    import distributed
+
     # A new worker would run the user's script again from the top. Without a main module it has none to run.
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     environment = dict(os.environ)
