@@ -1,6 +1,6 @@
 """The forms at one state, averaged over every tuple of actions, against their definitions."""
 
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 import pytest
@@ -47,6 +47,27 @@ def test_forms_are_unbiased(seed, enumerated):
         "control_mean2": norm2(phi),
     }
     assert {name: x[0] @ chances for name, x in forms.arrays().items()} == pytest.approx(expected, abs=1e-9)
+
+
+@given(SEEDS, st.integers(4, 8), st.sampled_from([0.0, 1.0, 20.0]))
+def test_sums_over_distinct_actions_match_the_tuples(seed, count, rarity):
+    rng = np.random.default_rng(seed)
+    ratios = np.exp(-rarity * rng.exponential(size=(2, count)) * rng.integers(2, size=(2, count)))
+    gram, products = (x + x.mT for x in (rng.normal(size=(*s, count, count)) for s in [(3, 2), (2,)]))
+    i, j, k, n = tuples = np.array(list(permutations(range(count), 4))).T
+
+    def differences(j):
+        return products[:, i, j] - products[:, i, n] - products[:, k, j] + products[:, k, n]
+
+    norm2 = (gram[..., i, j] * ratios[:, tuples].prod(axis=1) * differences(j)).mean(axis=-1)
+    advantages2 = (ratios[:, k] * ratios[:, n] * differences(i)).reshape(2, count, -1).mean(axis=-1)
+    design = nested.Sampled(ratios)
+    assert design.mean_norm2(gram, products) == pytest.approx(norm2, abs=1e-12)
+    assert design.advantages2(products) == pytest.approx(advantages2, abs=1e-12)
+    # Actions that make no difference leave no rounding, which would pass for a small term.
+    alike = np.full_like(products, 1e6 * rng.normal())
+    assert not design.mean_norm2(gram, alike).any()
+    assert not design.advantages2(alike).any()
 
 
 @given(st.integers(1, 12))

@@ -6,7 +6,7 @@ over actions. Leading axes broadcast, and the last one or two are the actions.
 """
 
 from dataclasses import dataclass
-from itertools import permutations
+from math import perm
 
 import numpy as np
 
@@ -40,7 +40,11 @@ def diagonal(matrix: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Sampled:
-    """M >= 4 actions drawn independently."""
+    """M >= 4 actions drawn independently.
+
+    Its means are over tuples of distinct actions, each weighted by its ratios. Sums over all actions, less
+    the terms in which an index repeats, give them in M^2 operations.
+    """
 
     ratios: np.ndarray
     """(n, M): each action's probability under the policy, over the chance that it had here."""
@@ -48,26 +52,40 @@ class Sampled:
     def mean(self, x: np.ndarray) -> np.ndarray:
         return (self.ratios * x).mean(axis=-1)
 
-    def _distinct(self, count: int) -> np.ndarray:
-        return np.array(list(permutations(range(self.ratios.shape[-1]), count))).T
+    def _pairs(self, products: np.ndarray) -> np.ndarray:
+        """r_i r_j q_i q_j for distinct i and j, and 0 on the diagonal."""
+        return outer(self.ratios, self.ratios) * products * (1 - np.eye(products.shape[-1]))
 
     def advantages2(self, products: np.ndarray) -> np.ndarray:
         """Unbiased for (q_i - V)^2: the mean of (q_i - q_k)(q_i - q_n) over distinct k, n other than i."""
-        i, k, n = self._distinct(3)
-        each = self.ratios[:, k] * self.ratios[:, n] * _of_differences(products, i, k, i, n)
-        return each.reshape(*products.shape[:-1], -1).mean(axis=-1)
+        r, products = self.ratios, _from_first(products)
+        pairs, rest, rest2 = self._pairs(products), _others(r), _others(r * r)
+        with_n = r[:, None] * products * (1 - np.eye(r.shape[-1]))
+        i_n = (with_n * (rest[..., None] - r[:, None])).sum(axis=-1)
+        k_n = pairs.sum(axis=(-2, -1))[..., None] - 2 * pairs.sum(axis=-1)
+        return (diagonal(products) * (rest**2 - rest2) - 2 * i_n + k_n) / perm(r.shape[-1] - 1, 2)
 
     def mean_norm2(self, gram: np.ndarray, products: np.ndarray) -> np.ndarray:
         """Unbiased for |E_a (q - V) u|^2: the mean of G_ij (q_i - q_k)(q_j - q_n), all indices distinct."""
-        i, j, k, n = tuples = self._distinct(4)
-        each = self.ratios[:, tuples].prod(axis=1) * _of_differences(products, i, k, j, n)
-        return (gram[..., i, j] * each).mean(axis=-1)
+        r, pairs = self.ratios, self._pairs(_from_first(products))
+        r_j, rows = r[:, None], pairs.sum(axis=-1, keepdims=True)
+        rest, rest2 = (_others(x)[..., None] - x[:, None] for x in (r, r * r))
+        # For each i and j, the sums over k and n of the terms in q_i q_j, in q_i q_n and in q_k q_n.
+        i_j = pairs * (rest**2 - rest2)
+        i_n = r_j * ((rows - pairs) * rest - (pairs * r_j).sum(axis=-1, keepdims=True) + pairs * r_j)
+        k_n = outer(r, r) * (rows.sum(axis=-2, keepdims=True) - 2 * (rows + rows.mT - pairs))
+        each = (i_j - i_n - i_n.mT + k_n) * (1 - np.eye(r.shape[-1]))
+        return np.einsum("...ij,...ij->...", gram, each) / perm(r.shape[-1], 4)
 
 
-def _of_differences(products: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-    """(q_i - q_k)(q_j - q_n), from q q' and the indices i, k, j, n."""
-    i, k, j, n = indices
-    return products[..., i, j] - products[..., i, n] - products[..., k, j] + products[..., k, n]
+def _others(x: np.ndarray) -> np.ndarray:
+    return x.sum(axis=-1, keepdims=True) - x
+
+
+def _from_first(products: np.ndarray) -> np.ndarray:
+    """(q - q_0)(q - q_0)', which has the same differences. Equal actions then give 0, and not rounding."""
+    rows = products - products[..., :1, :]
+    return rows - rows[..., :1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,7 +26,7 @@ from varkit.probes.decompose.gradients import pair_sums
 from varkit.probes.decompose.models import Fit, Models, fit_models
 from varkit.probes.decompose.schedule import FIRST_WAVE, LATER_WAVES, Costs
 from varkit.probes.decompose.scores import require_room
-from varkit.probes.decompose.shard import Shard, Sharding, in_parts
+from varkit.probes.decompose.shard import Layout, Shard, Sharding, in_parts
 from varkit.probes.decompose.summary import terms_dataset
 from varkit.probes.decompose.sums import TermSums
 from varkit.probes.decompose.tables import tables
@@ -67,7 +67,6 @@ def measure(
         subject,
         models,
         _time_edges(batch, config.time_bins),
-        costs.streams(config.budget - spent),
         config.seed,
         _critic_shares(replace(batch, horizon=subject.horizon), models),
         Exploration.of(batch),
@@ -78,7 +77,7 @@ def measure(
         require_extensible(extend, settings, fingerprint)
     del batch
     ledger = _Ledger(design, config, extend)
-    shards = _sample(ledger, costs, extension, runner)
+    shards, layout = _sample(ledger, costs, extension, runner)
 
     sums, seen = ledger.totals(shards)
     counts = {"episodes": sums.episode_count, "states": sums.state_count}
@@ -89,7 +88,8 @@ def measure(
         "fingerprint": fingerprint,
         "first_budget": fit_budget,
         "extensions": extension,
-        "streams": design.streams,
+        "actions": layout.actions,
+        "streams": layout.streams,
         "seen": seen.as_json(),
     }
     if config.precision:
@@ -97,7 +97,7 @@ def measure(
     notes = subject.signal_notes() + ([design.sketch.note()] if design.sketch else [])
     result.attrs = runner.attributes(config, *notes) | counts | more
     if extend is not None:
-        result.attrs["simulator_steps"] += int(extend.attrs["simulator_steps"])
+        result.attrs["simulator_steps"] += ledger.earlier_steps
     return unseen.open_limits(result, seen)
 
 
@@ -125,6 +125,10 @@ class _Ledger:
     earlier: xr.Dataset | None
     """The result that is being extended."""
 
+    @property
+    def earlier_steps(self) -> int:
+        return 0 if self.earlier is None else int(self.earlier.attrs["simulator_steps"])
+
     def totals(self, shards: Shard) -> tuple[TermSums, unseen.Seen]:
         terms, seen, steps = shards.terms, shards.seen, shards.terms.isel(signal=0, part=0).steps
         sketch = self.design.sketch
@@ -144,24 +148,25 @@ class _Ledger:
         return terms_dataset(sums, blocks, self.design.time_edges, self.config.scales)
 
 
-def _sample(ledger: _Ledger, costs: Costs, extension: int, runner: Runner) -> Shard:
-    """Run waves until the budget ends, or until the precision holds at two looks in a row.
+def _sample(ledger: _Ledger, costs: Costs, extension: int, runner: Runner) -> tuple[Shard, Layout]:
+    """The sum of the waves, and the last one's layout.
 
+    They run until the budget ends, or until the precision holds at two looks in a row.
     A rule that stopped at the first good look would favour samples that have missed the rare, noisy states.
     So each look has at least half as much data again as the one before, and must confirm it.
     """
     config, start, planned, confirmed = ledger.config, runner.steps, 0.0, 0
     most = np.inf if config.precision is None else 4 * costs.least
     total: Shard | None = None
-    shards = 0
+    shards, own, layout = 0, config.budget - start, min(costs.layouts)
     while confirmed < 2:
         overrun = max((runner.steps - start) / planned, 0.5) if planned else 1.0
         steps = min((LATER_WAVES if planned else FIRST_WAVE) * (config.budget - runner.steps) / overrun, most)
-        if planned and (
-            steps < costs.smallest_wave(ledger.design.streams) or steps < 0.01 * (runner.steps - start)
-        ):
+        if planned and (steps < costs.smallest_wave(layout) or steps < 0.01 * (runner.steps - start)):
             break
-        orders = costs.wave(steps, extension, shards, total.terms.episode_count if total else 0)
+        # With a precision the budget is only a bound, and any wave may be the last.
+        layout = costs.layout(ledger.earlier_steps + (planned + steps if config.precision else own), own)
+        orders = costs.wave(steps, layout, extension, shards, total.terms.episode_count if total else 0)
         wave = runner.total(f"wave-{shards}", Shard, ledger.design, orders)
         total, shards = total + wave if total else wave, shards + len(orders)
         planned += steps
@@ -171,7 +176,7 @@ def _sample(ledger: _Ledger, costs: Costs, extension: int, runner: Runner) -> Sh
             confirmed = confirmed + 1 if shortfall <= 1 else 0
             most = planned * float(np.clip(shortfall**2 - 1, 0.5, 2))
     assert total is not None
-    return total
+    return total, layout
 
 
 def _relative_error(config: DecomposeConfig, result: xr.Dataset, seen: unseen.Seen) -> float:

@@ -11,15 +11,29 @@ import numpy as np
 from varkit.config.settings import MIN_UNITS
 from varkit.core.errors import BudgetTooSmall
 from varkit.estimators import Batch
-from varkit.probes.decompose.shard import ShardOrder, actions_per_state, rollout_costs
+from varkit.probes.decompose.shard import Layout, ShardOrder, enumerated_actions, rollout_costs
 from varkit.probes.fitting import FIT_SHARE
 from varkit.probes.subject import Subject
 
 EPISODE_SHARE = 0.2
 BRANCH_SHARE = 0.67
 """Shares of a shard's steps. The rest replays episodes to reach the chosen states."""
-WANTED_STATES = 400
-MOST_STREAMS = 4
+SAMPLED = {
+    Layout(4, 2): 0,
+    Layout(6, 2): 130,
+    Layout(6, 3): 300,
+    Layout(8, 3): 400,
+    Layout(8, 4): 800,
+    Layout(12, 4): 3000,
+    Layout(16, 4): 4000,
+}
+"""Layouts of sampled actions, and the states that each must leave.
+
+The state term is a product of two means. Where rollouts drift apart, its variance at a state falls about as
+1 / (M (M - 3) R (R - 1)), much faster than the cost rises. The other terms want more states instead.
+"""
+STREAMS, WANTED_STATES = (2, 3, 4), 400
+"""Where every action is taken. Past 4 streams, the states differ by more than their rollouts do."""
 FIRST_WAVE, LATER_WAVES = 0.4, 0.7
 """The share of the steps left that a wave plans to use. The margin is for rollouts that run long."""
 USABLE = 0.75
@@ -29,22 +43,29 @@ USABLE = 0.75
 class Costs:
     episode: float
     """The mean steps in an episode."""
-    stream: float
-    """The mean steps in one stream of one state: a rollout for each action."""
-    most_streams: int
+    rollout: float
+    """The mean steps in a rollout."""
+    layouts: dict[Layout, int]
+    """Those that the simulator can hold, from the smallest up, and the states that each must leave."""
     shard_steps: int
 
     @classmethod
     def of(cls, subject: Subject, batch: Batch, budget: int) -> "Costs":
-        actions = actions_per_state(batch.policy.family)
-        most = min(MOST_STREAMS, subject.simulator.capacity // actions)
-        stream = actions * rollout_costs(subject, batch).mean()
-        return cls(batch.trajectories.lengths.mean(), stream, most, subject.piece_steps(budget))
+        actions = enumerated_actions(batch.policy.family)
+        every = {Layout(actions, streams): WANTED_STATES for streams in STREAMS} if actions else SAMPLED
+        room = max(subject.simulator.capacity, min(every).rollouts)
+        layouts = {layout: states for layout, states in every.items() if layout.rollouts <= room}
+        episode, rollout = batch.trajectories.lengths.mean(), rollout_costs(subject, batch).mean()
+        return cls(episode, rollout, layouts, subject.piece_steps(budget))
+
+    def state(self, layout: Layout) -> float:
+        """The steps of a wave for each state that it branches from."""
+        return layout.rollouts * self.rollout / BRANCH_SHARE
 
     @property
     def least(self) -> float:
         """The steps that give just enough episodes and states for an interval."""
-        return MIN_UNITS * max(self.episode / EPISODE_SHARE, 2 * self.stream / BRANCH_SHARE) / USABLE
+        return MIN_UNITS * max(self.episode / EPISODE_SHARE, self.state(min(self.layouts))) / USABLE
 
     def require(self, budget: int, overhead: int) -> None:
         """`overhead` is the steps already spent, the pilot's among them."""
@@ -52,11 +73,22 @@ class Costs:
         if budget < needed:
             raise BudgetTooSmall(budget, needed)
 
-    def streams(self, steps: float) -> int:
-        """R: as high as leaves enough states. Past 4, the states differ by more than their rollouts do."""
-        return int(np.clip(BRANCH_SHARE * steps / (self.stream * WANTED_STATES), 2, self.most_streams))
+    def layout(self, whole: float, own: float) -> Layout:
+        """The largest that leaves enough states in a result of `whole` steps, for a call with `own` steps.
 
-    def wave(self, steps: float, extension: int, first_shard: int, first_episode: int) -> list[ShardOrder]:
+        All steps weigh alike in a result. So a short extension with a layout of its own size would add more
+        noise than it removes.
+        """
+        fitting = [
+            layout
+            for layout, states in self.layouts.items()
+            if whole >= states * self.state(layout) and own >= MIN_UNITS * self.state(layout)
+        ]
+        return max(fitting, default=min(self.layouts))
+
+    def wave(
+        self, steps: float, layout: Layout, extension: int, first_shard: int, first_episode: int
+    ) -> list[ShardOrder]:
         episodes = max(1, round(EPISODE_SHARE * steps / self.episode))
         count = min(ceil(steps / self.shard_steps), ceil(episodes / 2))
         bounds = (np.arange(count + 1) * episodes // count).tolist()
@@ -66,10 +98,11 @@ class Costs:
                 first_episode + bounds[i],
                 size,
                 BRANCH_SHARE * steps * size / episodes,
+                layout,
             )
             for i, size in enumerate(np.diff(bounds).tolist())
         ]
 
-    def smallest_wave(self, streams: int) -> float:
+    def smallest_wave(self, layout: Layout) -> float:
         """Below this, one long episode or rollout could overrun the budget."""
-        return max(2 * self.episode / EPISODE_SHARE, 8 * streams * self.stream / BRANCH_SHARE)
+        return max(2 * self.episode / EPISODE_SHARE, 8 * self.state(layout))

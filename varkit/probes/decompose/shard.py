@@ -29,11 +29,21 @@ from varkit.probes.subject import Subject
 from varkit.stats.sketch import Sketch
 from varkit.stats.sums import Sums
 
-SAMPLED_ACTIONS = 4
 MOST_ENUMERATED = 8
 RARE_ODDS = 0.3
 """Where discrete actions are sampled, the rare ones together get these odds against the likeliest."""
 MOST_SLOTS = 4096
+
+
+class Layout(NamedTuple):
+    """The rollouts from one state: each of so many actions, under each of so many streams of noise."""
+
+    actions: int
+    streams: int
+
+    @property
+    def rollouts(self) -> int:
+        return self.actions * self.streams
 
 
 class ShardOrder(NamedTuple):
@@ -45,6 +55,7 @@ class ShardOrder(NamedTuple):
     episodes: int
     branch_steps: float
     """What its branches should cost."""
+    layout: Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +67,9 @@ class Shard(Sums):
     seen: unseen.Seen
 
 
-def actions_per_state(family: Family) -> int:
-    return int(count) if (count := action_count(family)) <= MOST_ENUMERATED else SAMPLED_ACTIONS
+def enumerated_actions(family: Family) -> int | None:
+    """How many actions there are, if few enough to take each at every state."""
+    return int(count) if (count := action_count(family)) <= MOST_ENUMERATED else None
 
 
 def rollout_costs(subject: Subject, batch: Batch) -> np.ndarray:
@@ -78,7 +90,6 @@ class Sharding:
     subject: Subject
     models: Models
     time_edges: np.ndarray
-    streams: int
     seed: int
     critic_shares: np.ndarray
     """(horizon,): what multiplies the agent's critic, as a baseline for the return, at each time step."""
@@ -98,7 +109,7 @@ class Sharding:
         products = in_parts(gradients.measure(reach), before=1 + tally.blocks)
         norms = weights[data.episodes] * gradients.norms
         less_critic = self._less_critic(data, signals)
-        branched, forms = self._branches(batch, norms.sum(axis=0), reach, order.branch_steps, tally, rng)
+        branched, forms = self._branches(batch, norms.sum(axis=0), reach, order, tally, rng)
 
         def total(residual: np.ndarray) -> np.ndarray:
             return tally.of_steps(slice(None), residual[:, None] ** 2 * norms)
@@ -149,38 +160,46 @@ class Sharding:
         batch: Batch,
         norms: np.ndarray,
         reach: np.ndarray,
-        steps: float,
+        order: ShardOrder,
         tally: Tally,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, nested.Forms]:
         """The number of states that were branched from, and the sums of their forms."""
-        slots = actions_per_state(batch.policy.family) * self.streams
+        slots = order.layout.rollouts
         rates = screen(batch, self.models, norms, reach, rng)
-        rates *= steps / (slots * rates @ rollout_costs(self.subject, batch))
+        rates *= order.branch_steps / (slots * rates @ rollout_costs(self.subject, batch))
         rows = draw_rows(rates, rng)
         forms = nested.Forms.full(tally.zeros(), CELL)
         played = replace(batch.trajectories, actions=emitted(batch.policy.family, batch.trajectories.actions))
         snapshots = revisit(self.subject.simulator, played, rows)
         for part in chunks(len(rows), min(self.subject.simulator.capacity, MOST_SLOTS) // slots):
-            found = self.at_states(batch, rows[part], snapshots[part], rng)
+            found = self.at_states(batch, rows[part], snapshots[part], order.layout, rng)
             forms += found.map(
                 partial(tally.of_steps, rows[part], weights=(reach / rates)[rows[part]]), leading=CELL
             )
         return tally.of_steps(rows, np.ones((len(SIGNALS), 1, len(rows)))), forms
 
     def at_states(
-        self, batch: Batch, rows: np.ndarray, snapshots: list[Any], rng: np.random.Generator
+        self, batch: Batch, rows: np.ndarray, snapshots: list[Any], layout: Layout, rng: np.random.Generator
     ) -> nested.Forms:
         """At the given steps, by signal, block and state."""
         observations, times = batch.trajectories.observations[rows], batch.trajectories.times[rows]
         outputs = batch.policy.outputs(observations)
-        design, actions = _choose_actions(batch.policy.family, outputs, rng)
+        design, actions = _choose_actions(batch.policy.family, outputs, layout.actions, rng)
         n, m = actions.shape[:2]
         gram, fisher = score_products(batch.policy, observations, actions)
 
         depths = branching.draw_depths(n, branching.cut_steps(batch.gamma, batch.horizon), rng)
         signals, ratios = branching.branch(
-            self.subject, self.models, snapshots, times, actions, self.streams, depths, rng, self.exploration
+            self.subject,
+            self.models,
+            snapshots,
+            times,
+            actions,
+            layout.streams,
+            depths,
+            rng,
+            self.exploration,
         )
         flat = actions.reshape(n * m, *actions.shape[2:])
         states, extras = (
@@ -195,14 +214,14 @@ class Sharding:
 
 
 def _choose_actions(
-    family: Family, outputs: np.ndarray, rng: np.random.Generator
+    family: Family, outputs: np.ndarray, count: int, rng: np.random.Generator
 ) -> tuple[nested.ActionDesign, np.ndarray]:
-    if action_count(family) <= MOST_ENUMERATED:
+    if enumerated_actions(family):
         actions, probabilities = every_action(family, outputs)
         # A masked action has no weight and may be illegal, so the likeliest one runs in its place.
         run = np.where(probabilities > 0, np.arange(len(actions)), probabilities.argmax(axis=1)[:, None])
         return nested.Enumerated(probabilities), actions[run]
-    own, noise = outputs[:, None], family.noise(rng, len(outputs), SAMPLED_ACTIONS)
+    own, noise = outputs[:, None], family.noise(rng, len(outputs), count)
     if not has_logits(family):
         return nested.Sampled(np.ones(noise.shape[:2])), family.sample(own, noise)
     tilted = exploring.raised(family, own, RARE_ODDS)
