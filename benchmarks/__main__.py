@@ -31,11 +31,12 @@ def main() -> None:
         "--phases",
         nargs="+",
         help="Of advice: agents, advice, judge, rivals, table. Of forks: curves, null, speed. "
+        "Of long_run: long, short. "
         "Of speed: trpo-hopper, variants-cheetah and the other keys of its PARTS. "
         "Of scaling: train-batch, sweep and the other keys of FEATURES in features.py. "
         "Of large: wide, actions, observations, compare, time-bins, folds, module, norms. Default: all.",
     )
-    parser.add_argument("--cases", nargs="+", help="Cases or groups of advice. Default: all.")
+    parser.add_argument("--cases", nargs="+", help="Cases or groups of advice and precision. Default: all.")
     parser.add_argument("--seeds", type=int, default=6, help="The judge's seeds for each arm of advice.")
     options = parser.parse_args()
     if options.seeds < 2:

@@ -1,4 +1,9 @@
-"""The sampling variance of the two small terms at equal simulator steps: varkit against five rollouts."""
+"""The sampling variance of the two small terms at equal simulator steps: varkit against five rollouts.
+
+Each scheme gives a value for each of its units, and its variance is their spread times the steps that one
+takes. The units are the other scheme's states, and varkit's groups of episodes with their jackknife
+pseudo-values. The case `jackknife` sets that against the spread of whole runs on a cheap task.
+"""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -6,29 +11,50 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
+import xarray as xr
+from scipy.stats import chi2
 
 import varkit
+from benchmarks.exact import Case
 from benchmarks.five_rollouts import five_rollouts
-from benchmarks.tools import HEADER, Arrays, needs_agents, repeats
+from benchmarks.tools import Arrays, chosen, needs_agents, repeats
+from benchmarks.trained import trained
 from varkit.core.seeding import stream
 from varkit.core.threads import serial_blas
+from varkit.probes.decompose.sums import TermSums
 from varkit.probes.subject import Subject
+from varkit.problems import lqg
 from varkit.results.formatting import number
 from varkit.results.tables import Table
+from varkit.stats.jackknife import pair_totals, totals
 
-AGENTS = ("a2c/HalfCheetah-v3_1", "trpo/Hopper-v3_1", "trpo/Walker2d-v3_1")
+GROUPS = {
+    "tuned": ("a2c/HalfCheetah-v3_1", "trpo/Hopper-v3_1", "trpo/Walker2d-v3_1", "trained/HalfCheetah-v5-0"),
+    "held-out": ("ppo/Hopper-v3_1", "trained/HalfCheetah-v5-1", "trained/Walker2d-v5-1"),
+}
 TERMS = {"action": "Ideal-state action term", "state": "State term"}
-RUNS, BUDGET = 30, 320_000
-EPISODES, STATES = 8, 40
-"""In each run of the five-rollout scheme."""
+RUNS = 2
+"""Of varkit, at its default budget."""
+BATCHES, EPISODES, STATES = 20, 8, 40
+"""Of the five-rollout scheme: its batches, and what each holds."""
+CHEAP_RUNS, CHEAP_BUDGET = 200, 100_000
 RESAMPLES = 4000
-TITLE = "Sampling variance at equal simulator steps"
+TITLE = "How many times lower the sampling variance is than with five rollouts, at equal simulator steps"
+
+
+def pseudo_values(result: xr.Dataset) -> Arrays:
+    """Each group's value of both terms, and its steps. Their spread gives the result's standard errors."""
+    sums = TermSums.of(result["sums"]).isel(signal=0, part=0)
+    sums = sums.isel(group=sums.steps > 0)
+    mean2, ideal = (totals(x) / totals(sums.steps) for x in (sums.forms.mean2, sums.forms.left_by_ideal))
+    norm2, count = pair_totals(sums.products.g2) / pair_totals(sums.products.pairs), len(sums.steps)
+    replicates = {"action": ideal - mean2, "state": mean2 - norm2}
+    values = {term: count * x[0] - (count - 1) * x[1:] for term, x in replicates.items()}
+    return values | {"steps": np.full(count, result.attrs["simulator_steps"] / count)}
 
 
 def _ours(agent: varkit.Agent, seed: int) -> Arrays:
-    result = varkit.decompose(agent, budget=BUDGET, seed=seed, threads=1)
-    terms = result["variance"].sel(signal="return", baseline="ideal-state", stat="estimate")
-    return {term: terms.sel(term=term).values for term in TERMS} | {"steps": result.attrs["simulator_steps"]}
+    return pseudo_values(varkit.decompose(agent, seed=seed, threads=1))
 
 
 def _theirs(agent: varkit.Agent, seed: int) -> Arrays:
@@ -36,33 +62,61 @@ def _theirs(agent: varkit.Agent, seed: int) -> Arrays:
         return five_rollouts(subject, EPISODES, STATES, stream(seed, "five rollouts"))
 
 
-def _variance_per_step(runs: Arrays, term: str, rng: np.random.Generator) -> np.ndarray:
-    """The spread between runs, or between the states in them, times the cost of one; then its bootstrap."""
-    picks = np.vstack([np.arange(RUNS), rng.integers(RUNS, size=(RESAMPLES, RUNS))])
-    values, steps = (runs[key][picks].reshape(len(picks), -1) for key in (term, "steps"))
-    return values.var(axis=1, ddof=1) * steps.mean(axis=1)
+def _variance_per_step(units: Arrays, rng: np.random.Generator) -> np.ndarray:
+    """(terms, 1 + resamples): the value, then its bootstrap over the first axis of `units`."""
+    count = len(units["steps"])
+    picks = np.vstack([np.arange(count), rng.integers(count, size=(RESAMPLES, count))])
+    drawn = {key: x[picks].reshape(len(picks), -1) for key, x in units.items()}
+    return np.array([drawn[term].var(axis=1, ddof=1) * drawn["steps"].mean(axis=1) for term in TERMS])
 
 
-def _text(gains: np.ndarray) -> str:
-    low, high = np.quantile(gains[1:], [0.025, 0.975])
-    return f"{number(gains[0])} times lower [{number(low)}, {number(high)}]"
+def _gains(name: str, options: Namespace) -> np.ndarray:
+    if name.startswith("trained/"):
+        env, seed = name.removeprefix("trained/").rsplit("-", 1)
+        agent = trained(env, int(seed), options.keep)
+    else:
+        agent = varkit.load_agent(options.agents / name)
+    runs = repeats(partial(_ours, agent), range(RUNS), options.keep, f"precision/{name}/varkit")
+    batches = repeats(partial(_theirs, agent), range(BATCHES), options.keep, f"precision/{name}/five")
+    groups, rng = {key: x.ravel() for key, x in runs.items()}, stream(0, "bootstrap", name)
+    return _variance_per_step(batches, rng) / _variance_per_step(groups, rng)
+
+
+def _text(value: float, low: float, high: float) -> str:
+    return f"{number(value)} [{number(low)}, {number(high)}]"
+
+
+def _row(name: str, gains: np.ndarray) -> list[str]:
+    return [name, *(_text(x[0], *np.quantile(x[1:], [0.025, 0.975])) for x in gains)]
+
+
+def _cheap(seed: int) -> np.ndarray:
+    result = Case(lqg()).decompose(budget=CHEAP_BUDGET, seed=seed, time_bins=1)
+    terms = result["variance"].sel(signal="return", baseline="ideal-state", term=list(TERMS))
+    return terms.sel(stat=["estimate", "se"]).values
+
+
+def _jackknife() -> Table:
+    estimates, errors = np.array([_cheap(seed) for seed in range(CHEAP_RUNS)]).T
+    ratios = (errors**2).mean(axis=1) / estimates.var(axis=1, ddof=1)
+    limits = chi2.ppf([0.025, 0.975], CHEAP_RUNS - 1) / (CHEAP_RUNS - 1)
+    return Table(
+        f"The jackknife's variance over the spread of {CHEAP_RUNS} runs",
+        ["Task", *TERMS.values()],
+        [["LQG", *(_text(ratio, *ratio * limits) for ratio in ratios)]],
+    )
 
 
 def run(options: Namespace) -> Iterator[Table]:
-    if options.agents is None:
-        yield needs_agents(TITLE)
-        return
-    gains, rng = {term: [] for term in TERMS}, stream(0, "bootstrap")
-    for name in AGENTS:
-        agent = varkit.load_agent(options.agents / name)
-        ours, theirs = (
-            repeats(partial(scheme, agent), range(RUNS), options.keep, f"precision/{name}/{scheme.__name__}")
-            for scheme in (_ours, _theirs)
-        )
-        for term in TERMS:
-            gains[term].append(_variance_per_step(theirs, term, rng) / _variance_per_step(ours, term, rng))
-    means = {term: np.exp(np.log(gains[term]).mean(axis=0)) for term in TERMS}
-    rows = [[TERMS[t], "Five rollouts", _text(x)] for t, x in means.items()]
-    yield Table(f"{TITLE}: the geometric mean over three agents", HEADER, rows)
-    rows = [[name, *(_text(gains[term][i]) for term in TERMS)] for i, name in enumerate(AGENTS)]
-    yield Table("For each agent", ["Agent", *TERMS.values()], rows)
+    asked = chosen(options.cases, [*GROUPS, *(x for names in GROUPS.values() for x in names), "jackknife"])
+    for group, members in GROUPS.items():
+        wanted = [name for name in members if asked & {group, name}]
+        names = [name for name in wanted if options.agents or name.startswith("trained/")]
+        if names != wanted:
+            yield needs_agents(f"The published agents of the group {group}")
+        if names:
+            gains = [_gains(name, options) for name in names]
+            mean = _row(f"Geometric mean, {len(names)} of {len(members)}", np.exp(np.log(gains).mean(axis=0)))
+            yield Table(f"{TITLE}: {group}", ["Agent", *TERMS.values()], [*map(_row, names, gains), mean])
+    if "jackknife" in asked:
+        yield _jackknife()

@@ -7,9 +7,10 @@ import torch
 import varkit
 from benchmarks.exact import Case
 from benchmarks.five_rollouts import five_rollouts
+from benchmarks.precision import pseudo_values
 from tests.common import ActionIsReward, assert_same_numbers, z_scores
 from varkit.policies import MLPPolicy
-from varkit.probes.decompose import branching, shard
+from varkit.probes.decompose import branching, schedule, shard
 from varkit.probes.decompose.models import fit_models
 from varkit.probes.decompose.probe import PROBE as DECOMPOSE
 from varkit.probes.runner import run
@@ -41,6 +42,36 @@ def test_everything_matches_the_exact_values(name):
     total = result["total_variance"]
     assert (total.sel(stat="se") < 0.1 * total.sel(stat="estimate")).all()
     assert 0.95 * 500_000 < result.attrs["simulator_steps"] <= 500_000
+
+
+@pytest.mark.parametrize("name", ["lqg", "more actions than are enumerated"])
+def test_the_largest_layout_matches_the_exact_values(monkeypatch, name):
+    largest = max(schedule.SAMPLED)
+    monkeypatch.setitem(schedule.SAMPLED, largest, 0)
+    result = CASES[name].decompose(budget=500_000)
+    assert (result.attrs["actions"], result.attrs["streams"]) == largest
+    assert max(worst(CASES[name], result).values()) < LIMIT
+
+
+def test_the_layout_follows_the_steps_that_the_result_rests_on():
+    case = CASES["lqg"]
+    small, large = (case.decompose(budget=budget) for budget in (4_000, 200_000))
+    more = run(DECOMPOSE, case.agent, varkit.DecomposeConfig(budget=10_000), fit=case.fit, extend=small)
+    early = case.decompose(budget=50_000_000, precision=0.5, precision_terms=["trajectory"])
+    config = varkit.DecomposeConfig(budget=30_000)
+    extended = run(DECOMPOSE, case.agent, config, fit=case.fit, extend=large)
+    assert [x.attrs["actions"] for x in (small, more, early, large, extended)] == [4, 6, 6, 8, 8]
+    assert extended.attrs["simulator_steps"] <= 230_000
+    assert max(worst(case, extended).values()) < LIMIT
+
+
+def test_the_pseudo_values_of_the_benchmark_give_the_standard_errors():
+    result = CASES["lqg"].decompose(budget=20_000)
+    values, errors = pseudo_values(result), result["variance"].sel(signal="return", baseline="ideal-state")
+    for term in "action", "state":
+        error = values[term].std(ddof=1) / np.sqrt(len(values[term]))
+        assert error == pytest.approx(errors.sel(term=term, stat="se").item())
+    assert values["steps"].sum() == pytest.approx(result.attrs["simulator_steps"])
 
 
 def test_rare_costly_falls_match_the_exact_values():
