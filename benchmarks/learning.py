@@ -9,7 +9,7 @@ from typing import get_args
 import xarray as xr
 
 import varkit
-from varkit.config.settings import BaselineName
+from varkit.config.estimator_names import BaselineName
 from varkit.results.formatting import number
 from varkit.results.tables import Table
 

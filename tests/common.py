@@ -13,6 +13,7 @@ from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch
 from varkit.policies import MLPPolicy
 from varkit.simulators.protocol import Transition
+from varkit.simulators.spaces import bounds_of
 
 SMALL_RUN = {
     "env": "varkit/LQG-v0",
@@ -82,9 +83,11 @@ def episodes(rewards, terminated=True):
     return Trajectories(zeros, zeros, flat, lengths, ended, np.zeros((count, 1), np.float32), np.zeros(count))
 
 
-def sample(problem, count, seed=0):
-    data = collect(problem.make_simulator(), problem.policy, count, np.random.default_rng(seed))
-    return Batch(data, problem.policy, problem.gamma, problem.horizon)
+def sample(problem, count, seed=0, group_size=1):
+    simulator, rng = problem.make_simulator(), np.random.default_rng(seed)
+    data = collect(simulator, problem.policy, count, rng, group_size=group_size)
+    bounds = bounds_of(simulator.action_space)
+    return Batch(data, problem.policy, problem.gamma, problem.horizon, bounds=bounds, group_size=group_size)
 
 
 def z_scores(stats, truth):

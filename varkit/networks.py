@@ -173,3 +173,10 @@ class Normalizer:
         z = ((x - self.mean) / self.std).astype(np.float32)
         unclipped = isinstance(self.clip, float) and self.clip == np.inf
         return z if unclipped else np.minimum(np.maximum(z, -self.clip, out=z), self.clip, out=z)
+
+
+def absorb(layer: tuple[np.ndarray, np.ndarray], old: Normalizer, new: Normalizer) -> None:
+    """Change a first layer in place, so that it gives the same behind `new` wherever no input is clipped."""
+    weight, bias = layer
+    bias += (new.mean - old.mean) / old.std @ weight
+    weight *= (new.std / old.std)[:, None]

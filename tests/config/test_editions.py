@@ -16,10 +16,10 @@ import varkit
 from tests.common import SMALL_RUN
 from varkit import TrainConfig, UsageError
 from varkit.agents.checkpoint import HISTORY, STORED, list_checkpoints, read_checkpoint
-from varkit.config.editions import ADDED, FIRST, ORIGINAL, RELEASED, TODAY
+from varkit.config.editions import ADDED, FIRST, RELEASED, TODAY
 from varkit.config.settings import PRESETS, as_json
 from varkit.config.validation import named_fields
-from varkit.runs.names import run_name
+from varkit.runs.names import digest, run_name
 from varkit.studies import read_study
 from varkit.updates import RECORDS
 
@@ -164,7 +164,7 @@ def test_the_analyses_stored_runs_are_still_those_of_their_studies():
     for path in (ROOT / "analyses/results").glob("*_runs.nc"):
         runs = read_study(ROOT / "analyses" / path.name.replace("_runs.nc", ".toml")).runs
         stored = set(varkit.load(path)["run"].values.ravel())
-        assert stored == {run_name(config, ORIGINAL) for config in runs.values()}
+        assert {name[-8:] for name in stored} == set(map(digest, runs.values()))
 
 
 def test_paths_are_short_enough_for_windows():

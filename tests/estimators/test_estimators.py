@@ -15,7 +15,7 @@ from varkit.baselines import (
     Regressor,
     Steps,
 )
-from varkit.config.settings import BaselineName
+from varkit.config.estimator_names import GROUP_BASELINES, BaselineName
 from varkit.estimators import Batch, PolicyGradient, Weights, named_estimator
 from varkit.problems import lqg, tabular
 

@@ -21,6 +21,8 @@ from varkit.problems import lqg
         (named_estimator("linear"), Needs(folds=4, episodes=4)),
         (named_estimator("leave-one-out"), Needs(episodes=2)),
         (named_estimator("same_batch=true"), Needs(held_out=True)),
+        (named_estimator("pooled,capg"), Needs(earlier_batch=True, folds=4, episodes=4, bounds=True)),
+        (named_estimator("grpo,group_size=8"), Needs(episodes=8, group_size=8)),
     ],
 )
 def test_any_estimator_says_what_it_needs(estimator, needs):
@@ -30,9 +32,11 @@ def test_any_estimator_says_what_it_needs(estimator, needs):
 def test_held_out_episodes_need_a_prediction():
     batch, other = sample(lqg(), 4), sample(lqg(), 2, seed=1).trajectories
     _, fitted = named_estimator("constant,same_batch=true").weigh(batch, np.random.default_rng(0))
-    assert held_out_values(fitted, other) == pytest.approx(np.full(len(other), batch.returns.mean()))
+    assert held_out_values(fitted, other.observations, other.times) == pytest.approx(
+        np.full(len(other), batch.returns.mean())
+    )
     with pytest.raises(UsageError, match="no `predict`"):
-        held_out_values(SimpleNamespace(), other)
+        held_out_values(SimpleNamespace(), other.observations, other.times)
 
 
 @pytest.mark.parametrize("name", ["ipg", "ipg-unbiased"])

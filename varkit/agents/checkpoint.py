@@ -12,18 +12,21 @@ import numpy as np
 
 from varkit.agents.record import Agent
 from varkit.baselines import (
+    AdvantageModel,
     LinearBaseline,
     MeanBaseline,
     NeuralActionBaseline,
     NeuralBaseline,
     Regressor,
+    TDBaseline,
     ZeroBaseline,
 )
 from varkit.config.editions import stored_config
 from varkit.config.settings import TrainConfig, as_json
 from varkit.core.errors import UsageError
-from varkit.estimators import PolicyGradient, build_estimator
+from varkit.estimators import GroupBaseline, PolicyGradient, build_estimator
 from varkit.estimators.catalog import VALUE_FUNCTIONS
+from varkit.estimators.pooling import Earlier
 from varkit.networks import Network, Normalizer
 from varkit.policies import (
     Beta,
@@ -56,7 +59,13 @@ STORED: dict[type, dict[str, str]] = {
         "baseline": "baseline", "folds": "folds", "same_batch": "same_batch",
         "action_baseline": "action_baseline", "gae_lambda": "gae_lambda", "scale": "scale",
         "standardize": "standardize", "ipg": "ipg", "fitted": "fitted", "fitted_actions": "fitted_actions",
+        "pooled": "pooled", "capg": "capg", "trajectory_control": "trajectory_control", "group": "group",
+        "earlier": "earlier",
     },
+    GroupBaseline: {"size": "size", "leave_out": "leave_out", "divide": "divide"},
+    Earlier: {"observations": "observations", "times": "times", "actions": "actions", "targets": "targets"},
+    TDBaseline: {"network": "network", "td_lambda": "td_lambda"},
+    AdvantageModel: {"regressor": "regressor", "scales": "scales"},
     ZeroBaseline: {},
     MeanBaseline: {"by_time": "by_time", "means": "means"},
     LinearBaseline: {
@@ -72,7 +81,7 @@ STORED: dict[type, dict[str, str]] = {
         "hidden": "hidden", "linear_last": "linear_last", "updates": "updates", "epochs": "epochs",
         "minibatch": "minibatch", "rate": "rate", "thorough": "thorough", "state": "state", "count": "count",
         "outputs": "outputs", "input_mean": "input_mean", "input_spread": "input_spread",
-        "target_mean": "target_mean", "target_spread": "target_spread",
+        "target_mean": "target_mean", "target_spread": "target_spread", "relu": "relu", "steady": "steady",
     },
 }  # fmt: skip
 """Each name in a checkpoint, which never changes, and the attribute that holds its value today."""
@@ -81,9 +90,11 @@ FAMILIES: dict[str, type] = {
     "categorical": Categorical, "multi-categorical": MultiCategorical, "multi-bernoulli": MultiBernoulli,
 }  # fmt: skip
 """The name in a checkpoint's header of each family."""
-ADDED: dict[str, Any] = {"timed": True}
+ADDED: dict[str, Any] = {"timed": True} | dict.fromkeys(
+    ("pooled", "capg", "trajectory_control", "relu", "steady"), False
+)
 """Each name that the earliest checkpoints lack, with the value that they all had."""
-LEARNED = ("means", "coefficients", "state", "input_mean", "input_spread")
+LEARNED = ("means", "coefficients", "state", "input_mean", "input_spread", "scales")
 """The stored names that have a value only in a baseline that has been fitted."""
 HISTORY = (
     "episode_return", "episode_return_se", "episode_length", "episodes", "sampled_steps", "steps", "kl",
@@ -101,6 +112,8 @@ class Checkpoint(Iterate):
     config: TrainConfig
     history: dict[str, np.ndarray] = field(repr=False)
     """The records of all iterations so far."""
+    own_state: bytes | None = field(default=None, repr=False)
+    """The user's own estimator as it then was. Only a run that is given the same estimator reads it."""
 
     def agent(self, name: str, env: str | Callable[[], Any] | None) -> Agent:
         """Its critic is the first fold's value function, where the run has fitted one."""
@@ -158,7 +171,9 @@ def _family(kind: type, path: str, arrays: Mapping[str, np.ndarray]) -> Family:
 def _filled(template: Any, path: str, arrays: Mapping[str, np.ndarray], trained: bool) -> Any:
     """`template` with the stored leaves put in. The types all come from the template, never from the file."""
     name = path.rpartition(".")[2]
-    if template is None and not (trained and path.startswith("estimator.fitted") and name in LEARNED):
+    learned = trained and path.startswith("estimator.fitted") and name in LEARNED
+    pooled = trained and path.startswith("estimator.earlier.") and arrays.get("estimator.pooled", False)
+    if template is None and not (learned or pooled):
         return None
     if path not in arrays and name in ADDED and template == ADDED[name]:
         return template
@@ -191,6 +206,8 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     arrays |= _leaves(checkpoint.previous_policy, "previous_policy")
     arrays |= _leaves(checkpoint.estimator, "estimator")
     arrays |= _leaves(checkpoint.observation_sums, "observation_sums")
+    if checkpoint.own_state is not None:
+        arrays["own_state"] = np.frombuffer(checkpoint.own_state, np.uint8)
     arrays |= {f"rule.{name}": x for name, x in checkpoint.rule_state.items()}
     arrays |= {f"history.{name}": checkpoint.history[name] for name in HISTORY}
     np.savez(content := BytesIO(), allow_pickle=False, **arrays)
@@ -236,4 +253,5 @@ def _checkpoint(header: dict[str, Any], arrays: dict[str, np.ndarray], path: Pat
         observation_sums=arrays["observation_sums"],
         rule_state={name.removeprefix("rule."): x for name, x in arrays.items() if name.startswith("rule.")},
         history={name: arrays[f"history.{name}"] for name in HISTORY},
+        own_state=arrays["own_state"].tobytes() if "own_state" in arrays else None,
     )

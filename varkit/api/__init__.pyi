@@ -43,11 +43,12 @@ def compare(
     same_batch: bool = True,
     episodes: int = 16,
     replicates: int = 200,
-    baseline: Literal['none', 'constant', 'time', 'leave-one-out', 'linear', 'mlp', 'horizon', 'optimal'] | None = None,
+    baseline: Literal['none', 'constant', 'time', 'leave-one-out', 'linear', 'mlp', 'horizon', 'optimal', 'td', 'rloo', 'dr-grpo', 'grpo'] | None = None,
     estimators: Sequence[str] | Mapping[str, Estimator] = (),
     gae_lambdas: Sequence[float] | np.ndarray = (0.0, 0.5, 0.8, 0.9, 0.95, 0.98, 1.0),
     batch_steps: float | None = None,
     fold_cosine: bool = True,
+    fit_steps: int | None = None,
 ) -> xr.Dataset:
     """Measure the variance and bias of whole batch gradients, refitting the baselines in each batch.
 
@@ -84,11 +85,13 @@ def compare(
         replicates: Independent batches.
         baseline: The baseline that is refitted. Default: a varkit run's own, carried on from its last
             fit, or linear.
-        estimators: More rows: a baseline's name, action, q-prop, ipg, or training keys such as
-            baseline=mlp,folds=8.
+        estimators: More rows: names such as standard, pooled,capg or mlp,folds=8; or module:Class, for
+            your own.
         gae_lambdas: The grid of GAE's lambda. `gae_lambda` is added, unless the grid is empty.
         batch_steps: A batch size to add to the grid of sizes. Default: the agent's.
         fold_cosine: Measure the Fisher cosine between the folds' steps, in one replicate of each group.
+        fit_steps: Steps on which the td and frozen baselines are first fitted. Default: a tenth of
+            those measured.
 
     Returns:
         Estimates along `stat`, such as `variance` by estimator.
@@ -127,6 +130,7 @@ def decompose(
     precision: float | None = None,
     precision_terms: Sequence[Literal['trajectory', 'action', 'state']] = ('trajectory', 'action', 'state'),
     precision_signal: Literal['return', 'gae'] = 'return',
+    action_fit: Literal['td', 'signal'] = 'td',
 ) -> xr.Dataset:
     """Split the variance of one step's gradient into its trajectory, action and state terms.
 
@@ -161,6 +165,8 @@ def decompose(
         precision: Stop once the chosen terms' standard errors are this fraction of their values.
         precision_terms: The terms that the precision is for, under the ideal state baseline.
         precision_signal: The signal that the precision is for.
+        action_fit: What the learned action baseline is fitted to: TD errors, or what the state baseline
+            leaves of the signal.
 
     Returns:
         Estimates along `stat`, such as `variance` by signal, baseline and term.
@@ -284,7 +290,7 @@ def train(
     config: TrainConfig | None = None,
     *,
     out: str | Path | None = None,
-    estimator: Estimator | None = None,
+    estimator: Estimator | str | None = None,
     progress: bool | Progress = False,
     env: EnvSource = 'Hopper-v5',
     algo: Literal['trpo', 'tnpg', 'ppo', 'a2c'] = 'trpo',
@@ -297,8 +303,8 @@ def train(
     gamma: float = 0.99,
     gae_lambda: float | None = None,
     horizon: int | None = None,
-    baseline: Literal['none', 'constant', 'time', 'leave-one-out', 'linear', 'mlp', 'horizon', 'optimal'] = 'linear',
-    action_baseline: Literal['none', 'full', 'q-prop'] = 'none',
+    baseline: Literal['none', 'constant', 'time', 'leave-one-out', 'linear', 'mlp', 'horizon', 'optimal', 'td', 'rloo', 'dr-grpo', 'grpo'] = 'linear',
+    action_baseline: Literal['none', 'full', 'q-prop', 'td'] = 'none',
     standardize: bool = True,
     scale: float = 1.0,
     ipg: bool = False,
@@ -331,17 +337,25 @@ def train(
     seed: int = 0,
     threads: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    pooled: bool = False,
+    capg: bool = False,
+    trajectory_control: bool = False,
+    td_lambda: float = 0.8,
+    group_size: int = 4,
+    take_every_step: bool = False,
+    fisher_steps: float | None = None,
 ) -> xr.Dataset:
-    """Train a policy by TRPO or TNPG with a K-fold baseline.
+    """Train a policy by TRPO, TNPG, PPO or A2C with a K-fold baseline.
 
     `env` may also be a function that makes an environment. An option that the run would not use is refused.
 
     Args:
         config: The options as one value. Those given by name override it.
         out: A folder for the checkpoints and `run.nc`. The same call then resumes the run, with the
-            defaults that it began with. A run with its own estimator or environment function cannot be
-            resumed, since nothing shows that they are unchanged.
-        estimator: Takes the place of the one that the options describe.
+            defaults that it began with. A run with an environment function cannot be resumed, since
+            nothing shows that it is unchanged.
+        estimator: A name such as "pooled,capg", which stands for some of the options; or, in the place
+            of those, "module:Class" or an `Estimator`.
         progress: True shows progress bars and notes, in a terminal or a notebook. A function is called
             with a task's name, how much of it is done, and its total.
         env: A Gymnasium id, or module:id to import a module of the working folder first.
@@ -356,12 +370,13 @@ def train(
             sampling.
         max_kl: The limit on the mean KL divergence of one update.
         gamma: The discount.
-        gae_lambda: GAE's lambda; 1 gives plain returns. Default: 0.95 with the linear, mlp or horizon
-            baseline, else 1.
+        gae_lambda: GAE's lambda; 1 gives plain returns. Default: 0.95 with a baseline that is a critic,
+            else 1.
         horizon: The most steps in an episode. Default: the environment's time limit.
-        baseline: The state baseline.
-        action_baseline: Adds phi(s, a): full is reparameterised and q-prop linearised; both are exact
-            for discrete actions.
+        baseline: The state baseline; or rloo, dr-grpo or grpo, which compare episodes that share a
+            start state.
+        action_baseline: Adds phi(s, a): full is reparameterised, q-prop linearised, and td fitted to TD
+            errors.
         standardize: Centre the advantages, and divide them by their standard deviation in the batch.
         scale: A fixed factor on the advantages: IPG's scale.
         ipg: Leave the action baseline's correction out of the scaling, as IPG does. This is biased.
@@ -396,6 +411,14 @@ def train(
         seed: Fixes every number in the run.
         threads: Default: all cores. It does not change the numbers.
         env_kwargs: The environment's arguments, as for gymnasium.make. They are stored with the run.
+        pooled: Fit each fold's baselines on the previous batch as well.
+        capg: Score the clipped action, which is all that the environment sees.
+        trajectory_control: Subtract the later steps' phi too: the trajectory-wise control variate. It
+            needs the td action baseline.
+        td_lambda: The lambda of the returns that the td baseline is fitted to.
+        group_size: The episodes that share a start state, for rloo, dr-grpo and grpo.
+        take_every_step: TNPG takes its step even where that passes the KL limit or gains nothing.
+        fisher_steps: TRPO and TNPG form the Fisher matrix from at most this many of a batch's steps.
 
     Returns:
         The record of the run along `iteration`, with the results of its probes.

@@ -98,6 +98,7 @@ def entry_point(config: type | None = None, **types: str) -> Callable[[F], F]:
                     annotation=types.get(x.name) or _accepted(hints[x.name]),
                 )
                 for x in fields(config)
+                if x.name not in signature.parameters
             ]
         texts |= dict(re.findall(r"^ {4}\**(\w+): (.*(?:\n {8}.*)*)", doc, re.MULTILINE))
         function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]

@@ -19,19 +19,20 @@ def train(
     config: TrainConfig | None = None,
     *,
     out: str | Path | None = None,
-    estimator: Estimator | None = None,
+    estimator: Estimator | str | None = None,
     progress: bool | Progress = False,
     **options: Any,
 ) -> xr.Dataset:
-    """Train a policy by TRPO or TNPG with a K-fold baseline.
+    """Train a policy by TRPO, TNPG, PPO or A2C with a K-fold baseline.
 
     `env` may also be a function that makes an environment. An option that the run would not use is refused.
 
     Args:
         out: A folder for the checkpoints and `run.nc`. The same call then resumes the run, with the defaults
-            that it began with. A run with its own estimator or environment function cannot be resumed, since
-            nothing shows that they are unchanged.
-        estimator: Takes the place of the one that the options describe.
+            that it began with. A run with an environment function cannot be resumed, since nothing shows
+            that it is unchanged.
+        estimator: A name such as "pooled,capg", which stands for some of the options; or, in the place of
+            those, "module:Class" or an `Estimator`.
 
     Returns:
         The record of the run along `iteration`, with the results of its probes.

@@ -6,9 +6,11 @@ from varkit.baselines.neural import NeuralBaseline
 from varkit.baselines.protocol import ActionBaseline, Baseline, Control, Steps
 from varkit.baselines.regression import Regressor
 from varkit.baselines.simple import MeanBaseline, ZeroBaseline
+from varkit.baselines.temporal import AdvantageModel, TDBaseline
 
 __all__ = [
     "ActionBaseline",
+    "AdvantageModel",
     "Baseline",
     "Control",
     "LinearBaseline",
@@ -17,5 +19,6 @@ __all__ = [
     "NeuralBaseline",
     "Regressor",
     "Steps",
+    "TDBaseline",
     "ZeroBaseline",
 ]

@@ -21,6 +21,7 @@ from varkit.policies import (
     is_enumerable,
 )
 from varkit.policies.choices import has_logits, is_discrete
+from varkit.policies.clipped import ClippedGaussian
 from varkit.policies.families import Reparameterized
 
 
@@ -96,7 +97,7 @@ def _reparameterized(family: Family) -> Reparameterized:
     """A subclass may sample in another way, for which the correction would be wrong."""
     while type(family) is Transformed:
         family = family.base
-    if type(family) not in (Gaussian, TanhGaussian, CorrelatedGaussian, Beta):
+    if type(family) not in (Gaussian, ClippedGaussian, TanhGaussian, CorrelatedGaussian, Beta):
         raise UsageError(
             f"the learned action baseline needs a built-in family or enumerable actions, not "
             f"{type(family).__name__}: give an `action_baseline=` of your own"

@@ -7,7 +7,11 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from varkit.core.reprs import short_repr
+from varkit.episodes.returns import discounted_sums
 from varkit.policies import Policy
+
+COLUMNS = ("observations", "times", "actions", "targets")
+"""The fields of `Steps` that have a row for each step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +41,16 @@ class Steps:
 
     def without(self, rows: slice) -> "Steps":
         """All the other steps."""
-        names = ("observations", "times", "actions", "targets")
-        return replace(self, **{name: np.delete(getattr(self, name), rows, axis=0) for name in names})
+        return replace(self, **{name: np.delete(getattr(self, name), rows, axis=0) for name in COLUMNS})
+
+    def advantages(self, values: np.ndarray, gae_lambda: float) -> np.ndarray:
+        """(n,): GAE under `values` (n,), where the targets are the returns."""
+        starts = np.flatnonzero(self.times == 0)
+        lengths = np.diff(starts, append=len(self.times))
+        steps_left = np.repeat(lengths, lengths) - 1 - self.times
+        left = self.targets - values
+        errors = left - self.gamma * np.append(left[1:], 0.0) * (steps_left > 0)
+        return discounted_sums(errors, steps_left, self.gamma * gae_lambda)
 
 
 class Baseline(Protocol):

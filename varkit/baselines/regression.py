@@ -14,6 +14,8 @@ from varkit.networks import Network, Normalizer
 CHUNK = 2048
 MOMENT_ROWS = 2048
 """Inputs are standardised by the moments of about this many evenly spaced rows."""
+SHRINKS_TO = 0.9
+"""Of the last fit's spread of an input, at the least, in a steady regressor."""
 VALIDATION_ROWS = 20_000
 VALIDATIONS = 20
 
@@ -42,6 +44,13 @@ class Regressor:
     rate: float = 3e-3
     thorough: bool = False
     """For one final fit: the rate falls to 0, and what does best on the last fifth of the rows is kept."""
+    relu: bool = False
+    """In the place of tanh."""
+    steady: bool = False
+    """The layers absorb each new standardising, so that a fit starts from the last one's very function.
+
+    The first head must then be 1.
+    """
 
     state: np.ndarray | None = None
     """(3, parameters): the parameters and Adam's two moments."""
@@ -57,7 +66,22 @@ class Regressor:
     def _parts(self) -> tuple[Network, networks.Layers, Normalizer]:
         assert self.state is not None and self.input_mean is not None and self.input_spread is not None
         network = Network.tanh(len(self.input_mean), self.hidden, self.outputs, self.linear_last)
+        if self.relu:
+            network = Network(network.sizes, tuple(x.replace("tanh", "relu") for x in network.activations))
         return network, network.layers(self.state[0]), Normalizer(self.input_mean, self.input_spread, 10.0)
+
+    def updates_for(self, rows: int) -> int:
+        return self.updates if self.epochs is None else self.epochs * ceil(rows / self.minibatch)
+
+    def for_one_fit(self, rows: int, passes: float = 5) -> "Regressor":
+        """With the settings for one thorough fit, of about that many passes over the rows."""
+        updates = int(passes / 5 * np.clip(rows / 50, 200, 8000))
+        return replace(self, updates=updates, epochs=None, minibatch=256, rate=0.005, thorough=True)
+
+    def paced_as(self, other: "Regressor") -> "Regressor":
+        """What this one has learned, to be carried on with the other's settings."""
+        names = ("updates", "epochs", "minibatch", "rate", "thorough")
+        return replace(self, **{name: getattr(other, name) for name in names})
 
     def fit(
         self,
@@ -75,6 +99,9 @@ class Regressor:
         n, outputs = len(heads), options or heads.shape[1]
         mean, spread = (x.astype(np.float32) for x in mean_and_spread(inputs[:: ceil(n / MOMENT_ROWS)]))
         target_mean, target_spread = map(float, mean_and_spread(targets))
+        if self.steady and self.input_spread is not None:
+            # An input that hardly varies in one batch, such as a contact force, must not be clipped later.
+            spread = np.maximum(spread, SHRINKS_TO * self.input_spread)
         if self.state is None:
             start = Network.tanh(len(mean), self.hidden, outputs).initial(rng, output_gain=0.0)
             state = np.stack([start, np.zeros_like(start), np.zeros_like(start)])
@@ -84,16 +111,27 @@ class Regressor:
             self, state=state, outputs=outputs, input_mean=mean, input_spread=spread,
             target_mean=target_mean, target_spread=target_spread,
         )  # fmt: skip
+        if self.steady and self.state is not None:
+            model._absorb(self)
         weights = np.ones(n) if weights is None else weights / max(weights.mean(), 1e-300)
         data = (
             inputs,
             heads.astype(np.intp if options else np.float32),
             *(x.astype(np.float32) for x in ((targets - target_mean) / target_spread, weights)),
         )
-        updates = self.updates if self.epochs is None else self.epochs * ceil(n / self.minibatch)
+        updates = self.updates_for(n)
         if self.thorough and n >= 5:
             return model._descend_and_select(data, updates, rng)
         return model._descend(data, np.full(updates, self.rate), rng)
+
+    def _absorb(self, last: "Regressor") -> None:
+        """In place, on a state that only the running fit holds."""
+        _, layers, normalizer = self._parts()
+        networks.absorb(layers[0], last._parts()[2], normalizer)
+        weight, bias = layers[-1]
+        weight *= last.target_spread / self.target_spread
+        bias *= last.target_spread / self.target_spread
+        bias[0] += (last.target_mean - self.target_mean) / self.target_spread
 
     def _descend(
         self, data: tuple[np.ndarray, ...], rates: np.ndarray, rng: np.random.Generator

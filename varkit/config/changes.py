@@ -23,6 +23,9 @@ def change_of(given: Any) -> dict[str, Any]:
             continue
         for pair in filter(str.strip, str(part).split(",")):
             key, is_pair, text = (x.strip() for x in pair.partition("="))
+            if not is_pair and pairs and pairs[-1][0].lower() == "estimator":  # As in estimator=pooled,capg.
+                pairs[-1] = pairs[-1][0], f"{pairs[-1][1]},{key}"
+                continue
             if not (key and is_pair and text):
                 raise UsageError(f"{pair!r} is no setting: write KEY=VALUE, as in learning_rate=1e-4")
             pairs.append((key, None if text.lower() == "none" else from_text(text)))

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from varkit.config.estimator_names import read_name
 from varkit.config.probes import CompareConfig, DecomposeConfig
 from varkit.config.settings import TrainConfig, as_json
 from varkit.config.validation import checked, named_fields
@@ -55,12 +56,21 @@ FIRST_PRESETS: dict[str, Keys] = {
 ADDED: dict[type, Keys] = {
     TrainConfig: {
         "learning_rate": None, "n_epochs": 10, "minibatch": 128, "clip_range": 0.2, "ent_coef": 0.0,
-        "max_grad_norm": 0.5, "env_kwargs": None, "family": "gaussian",
+        "max_grad_norm": 0.5, "env_kwargs": None, "family": "gaussian", "take_every_step": False,
+        "estimator": None, "pooled": False, "capg": False, "trajectory_control": False, "td_lambda": 0.8,
+        "group_size": 4, "fisher_steps": None,
     },
-    DecomposeConfig: {},
-    CompareConfig: {"n_steps": None, "n_envs": None, "normalize_advantage": None},
+    DecomposeConfig: {"action_fit": "signal"},
+    CompareConfig: {"n_steps": None, "n_envs": None, "normalize_advantage": None, "fit_steps": None},
 }  # fmt: skip
 """Each later key, with the value that a config stored without it has."""
+SECOND: dict[type, Keys] = {
+    TrainConfig: {},
+    DecomposeConfig: {"action_fit": "td"},
+    CompareConfig: {},
+}  # fmt: skip
+"""The defaults that the release after 0.1.0 changed."""
+SECOND_PAPER: Keys = {"take_every_step": True}
 
 
 @dataclass(frozen=True)
@@ -76,10 +86,21 @@ class Edition:
         given, usual = named_fields(kind, given), dict(self.defaults.get(kind, {}))
         if kind is TrainConfig:
             usual |= self.presets.get(checked(kind, "preset", given.get("preset", "default")), {})
+            if name := checked(kind, "estimator", given.get("estimator")):
+                named = read_name(name, kind).over(given.get("folds"))
+                usual = {key: x for key, x in usual.items() if key not in named}
         return kind(**named_fields(kind, usual) | given)
 
 
-RELEASED = (Edition({kind: {**FIRST[kind], **ADDED[kind]} for kind in FIRST}, FIRST_PRESETS),)
+RELEASED: tuple[Edition, ...] = (
+    Edition({kind: {**FIRST[kind], **ADDED[kind]} for kind in FIRST}, FIRST_PRESETS),
+)
+RELEASED += (
+    Edition(
+        {kind: {**keys, **SECOND[kind]} for kind, keys in RELEASED[0].defaults.items()},
+        {"paper": {**FIRST_PRESETS["paper"], **SECOND_PAPER}},
+    ),
+)
 TODAY, ORIGINAL = Edition(), replace(RELEASED[0], original=True)
 EDITIONS = (ORIGINAL, *RELEASED, TODAY)
 """Oldest first."""

@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from varkit.config.changes import change_of, text_of
+from varkit.config.estimator_names import BaselineName
 from varkit.config.settings import (
+    MAX_FIT_STEPS,
     MIN_SEEDS,
-    BaselineName,
     BatchSteps,
     Budget,
     Count,
@@ -71,6 +72,8 @@ class DecomposeConfig(ProbeConfig):
     """The terms that the precision is for, under the ideal state baseline."""
     precision_signal: Literal["return", "gae"] = "return"
     """The signal that the precision is for."""
+    action_fit: Literal["td", "signal"] = "td"
+    """What the action baseline is fitted to: TD errors, or what the state baseline leaves of the signal."""
 
     def require_used(self) -> None:
         usual = (DecomposeConfig.precision_terms, DecomposeConfig.precision_signal)
@@ -110,13 +113,15 @@ class CompareConfig(BatchConfig):
     baseline: BaselineName | None = None
     """The baseline that is refitted. Default: a varkit run's own, carried on from its last fit, or linear."""
     estimators: Annotated[tuple[str, ...], Field(max_length=64)] = ()
-    """More rows: a baseline's name, action, q-prop, ipg, or training keys such as baseline=mlp,folds=8."""
+    """More rows: names such as standard, pooled,capg or mlp,folds=8; or module:Class, for your own."""
     gae_lambdas: Annotated[tuple[Fraction, ...], Field(max_length=32)] = (0.0, 0.5, 0.8, 0.9, 0.95, 0.98, 1.0)
     """The grid of GAE's lambda. `gae_lambda` is added, unless the grid is empty."""
     batch_steps: BatchSteps | None = None
     """A batch size to add to the grid of sizes. Default: the agent's."""
     fold_cosine: bool = True
     """Measure the Fisher cosine between the folds' steps, in one replicate of each group."""
+    fit_steps: Annotated[BatchSteps, Field(le=MAX_FIT_STEPS)] | None = None
+    """Steps on which the td and frozen baselines are first fitted. Default: a tenth of those measured."""
 
 
 @dataclass(frozen=True, kw_only=True)

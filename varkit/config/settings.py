@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import InitVar, dataclass, field, fields
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from varkit.config.env_kwargs import KEY, as_stored, storable
+from varkit.config.estimator_names import BaselineName, read_name
 from varkit.config.validation import KnowsGiven, checked, named_fields, stored_name, validate
 from varkit.core.errors import UsageError
 
 MAX_BATCH_STEPS = 10_000_000
+MAX_FIT_STEPS = 500_000
 MAX_HORIZON = 100_000
 MAX_BUDGET = 100_000_000_000
 MIN_UNITS = 30
@@ -34,7 +36,6 @@ Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Sizes = Annotated[tuple[Annotated[int, Field(ge=1, le=4096)], ...], Field(max_length=16)]
 Folds = Annotated[tuple[Count, ...], Field(max_length=32)]
-BaselineName = Literal["none", "constant", "time", "leave-one-out", "linear", "mlp", "horizon", "optimal"]
 ProbeName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 EnvKwargs = Annotated[dict[str, Any] | None, BeforeValidator(storable)]
 Term = Literal["trajectory", "action", "state"]
@@ -68,14 +69,14 @@ class TrainConfig(KnowsGiven):
     gamma: Fraction = 0.99
     """The discount."""
     gae_lambda: Fraction | None = None
-    """GAE's lambda; 1 gives plain returns. Default: 0.95 with the linear, mlp or horizon baseline, else 1."""
+    """GAE's lambda; 1 gives plain returns. Default: 0.95 with a baseline that is a critic, else 1."""
     horizon: Horizon | None = None
     """The most steps in an episode. Default: the environment's time limit."""
 
     baseline: BaselineName = "linear"
-    """The state baseline."""
-    action_baseline: Literal["none", "full", "q-prop"] = "none"
-    """Adds phi(s, a): full is reparameterised and q-prop linearised; both are exact for discrete actions."""
+    """The state baseline; or rloo, dr-grpo or grpo, which compare episodes that share a start state."""
+    action_baseline: Literal["none", "full", "q-prop", "td"] = "none"
+    """Adds phi(s, a): full is reparameterised, q-prop linearised, and td fitted to TD errors."""
     standardize: bool = True
     """Centre the advantages, and divide them by their standard deviation in the batch."""
     scale: Positive = 1.0
@@ -143,7 +144,25 @@ class TrainConfig(KnowsGiven):
     env_kwargs: EnvKwargs = field(default=None, hash=False)
     """The environment's arguments, as for gymnasium.make. They are stored with the run."""
 
-    _origin: InitVar[tuple[dict[str, Any], dict[str, Any]] | None] = field(default=None, kw_only=True)
+    _: KW_ONLY
+    estimator: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
+    """A name such as pooled,capg, which stands for some of these keys; or module:Class, for your own."""
+    pooled: bool = False
+    """Fit each fold's baselines on the previous batch as well."""
+    capg: bool = False
+    """Score the clipped action, which is all that the environment sees."""
+    trajectory_control: bool = False
+    """The trajectory-wise control variate: subtract the later steps' phi too. It needs action_baseline td."""
+    td_lambda: Fraction = 0.8
+    """The lambda of the returns that the td baseline is fitted to."""
+    group_size: Annotated[int, Field(ge=2, le=1024)] = 4
+    """The episodes that share a start state, for rloo, dr-grpo and grpo."""
+    take_every_step: bool = False
+    """TNPG takes its step even where that passes the KL limit or gains nothing."""
+    fisher_steps: BatchSteps | None = None
+    """TRPO and TNPG form the Fisher matrix from at most this many of a batch's steps."""
+
+    _origin: InitVar[tuple[dict[str, Any], dict[str, Any]] | None] = None
     """What `dataclasses.replace` hands on: the keys that the old config was given, and all its values."""
 
     def __post_init__(self, origin: tuple[dict[str, Any], dict[str, Any]] | None) -> None:
@@ -151,6 +170,7 @@ class TrainConfig(KnowsGiven):
             if key not in self.given:
                 object.__setattr__(self, key, value)
         validate(self)
+        self._spell_out(origin)
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         given = {key: value for key, value in values.items() if key in self.given}
         if origin is not None:
@@ -159,10 +179,39 @@ class TrainConfig(KnowsGiven):
             given = {key: x for key, x in values.items() if key in origin[0] or x != origin[1][key]}
         if self.ipg and self.action_baseline == "none":
             raise UsageError("ipg needs a correction term to leave unscaled: set action_baseline as well")
+        if self.trajectory_control and self.action_baseline != "td":
+            raise UsageError(
+                "trajectory_control needs a phi whose mean is 0: set action_baseline = td as well"
+            )
         if self.probe_every and not self.probes:
             object.__setattr__(self, "probes", ("decompose",))
         object.__setattr__(self, "given", given)
         object.__setattr__(self, "_origin", (given, values))
+
+    def _spell_out(self, origin: tuple[dict[str, Any], dict[str, Any]] | None) -> None:
+        """Set the keys that the estimator's name stands for. They then count as given."""
+        if self.estimator is None:
+            return
+        given = self.given
+        if origin is not None:
+            given = {key: x for key in origin[1] if (x := getattr(self, key)) != origin[1][key]}
+            if "estimator" not in given:
+                given = origin[1]
+        folds = self.folds if "folds" in given or self.folds > 1 else None
+        for key, value in read_name(self.estimator, TrainConfig).over(folds).items():
+            value = checked(TrainConfig, key, value)
+            if key in given and getattr(self, key) != value:
+                raise UsageError(
+                    f"the estimator {self.estimator!r} has {key} = {value!r}, but {key} is "
+                    f"{getattr(self, key)!r}: leave one of them out"
+                )
+            object.__setattr__(self, key, value)
+            self.given[key] = value
+
+    @property
+    def own_estimator(self) -> str | None:
+        """module:Class, if `estimator` is the user's own."""
+        return read_name(self.estimator, TrainConfig).own if self.estimator else None
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -184,6 +233,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "initial_std": 1.0,
         "normalize_observations": False,
         "cg_damping": 1e-5,
+        "take_every_step": True,
     },
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from varkit.core.errors import RunError
+from varkit.core.errors import RunError, UsageError
 from varkit.core.seeding import draw_seeds
 from varkit.core.threads import chunks
 from varkit.episodes.trajectories import Trajectories
@@ -51,20 +51,43 @@ def draw(family: Family, outputs: np.ndarray, noise: np.ndarray, times: np.ndarr
 
 
 def collect(
-    simulator: Simulator, policy: Policy, episodes: int, rng: np.random.Generator, tilt: Tilt | None = None
+    simulator: Simulator,
+    policy: Policy,
+    episodes: int,
+    rng: np.random.Generator,
+    tilt: Tilt | None = None,
+    group_size: int = 1,
 ) -> Trajectories:
-    """Independent whole episodes, run side by side."""
-    parts = chunks(episodes, simulator.capacity)
+    """Whole episodes, run side by side. Each run of `group_size` shares a start state, and nothing else."""
+    if group_size > simulator.capacity:
+        raise UsageError(
+            f"a group of {group_size} is more than the {simulator.capacity} copies of {simulator.name}"
+        )
+    parts = chunks(episodes, simulator.capacity // group_size * group_size)
     return Trajectories.join(
-        [_collect(simulator, policy, part.stop - part.start, rng, tilt) for part in parts]
+        [_collect(simulator, policy, part.stop - part.start, rng, tilt, group_size) for part in parts]
     )
 
 
+def _start(simulator: Simulator, seeds: np.ndarray, group_size: int, rng: np.random.Generator) -> np.ndarray:
+    """A group's seed alone would give its episodes the same later noise too."""
+    if group_size == 1:
+        return simulator.reset(seeds)
+    simulator.reset(starts := seeds[::group_size])
+    snapshots = simulator.snapshot(np.arange(len(starts)))
+    return simulator.restore([x for x in snapshots for _ in range(group_size)], draw_seeds(rng, len(seeds)))
+
+
 def _collect(
-    simulator: Simulator, policy: Policy, count: int, rng: np.random.Generator, tilt: Tilt | None
+    simulator: Simulator,
+    policy: Policy,
+    count: int,
+    rng: np.random.Generator,
+    tilt: Tilt | None,
+    group_size: int,
 ) -> Trajectories:
-    seeds = draw_seeds(rng, count)
-    observations = simulator.reset(seeds).astype(np.float32)
+    seeds = draw_seeds(rng, count // group_size).repeat(group_size)
+    observations = _start(simulator, seeds, group_size, rng).astype(np.float32)
     _require_finite(observations, f"the first observation from {simulator.name}", 0)
     slots, last = np.arange(count), np.empty_like(observations)
     lengths, terminated = np.zeros(count, int), np.zeros(count, bool)

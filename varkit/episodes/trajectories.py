@@ -18,7 +18,7 @@ class Trajectories:
         lengths: (E,), the steps of each episode.
         terminated: (E,), False where only a time limit ended the episode.
         last_observations: (E, observation size), what followed each episode's last action.
-        seeds: (E,), each episode's reset seed, from which its actions replay it.
+        seeds: (E,), each episode's reset seed, from which its actions replay it, unless it is one of a group.
     """
 
     observations: np.ndarray

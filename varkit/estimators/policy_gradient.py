@@ -1,16 +1,27 @@
 """The estimator behind every built-in choice: a signal, less cross-fitted baselines, scaled."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from varkit.baselines import ActionBaseline, Baseline, Steps, ZeroBaseline
+from varkit.baselines import (
+    ActionBaseline,
+    AdvantageModel,
+    Baseline,
+    NeuralActionBaseline,
+    Steps,
+    ZeroBaseline,
+)
 from varkit.baselines.protocol import FitsFolds
 from varkit.config.validation import KnowsGiven
 from varkit.core.errors import UsageError
 from varkit.core.reprs import short_repr
-from varkit.episodes.returns import gae, mean_and_spread
+from varkit.episodes.returns import Critic, discounted_sums, gae, mean_and_spread
+from varkit.estimators.clipping import as_clipped
+from varkit.estimators.groups import GroupBaseline
+from varkit.estimators.pooling import Earlier
 from varkit.estimators.protocol import Batch, Needs, Weights
 
 
@@ -36,6 +47,12 @@ class PolicyGradient(KnowsGiven):
         standardize: Centre `A - phi`, and divide it and the correction by its spread in the batch.
         ipg: Scale and divide the signal but not the correction, as the interpolated policy gradient does.
             This is biased: see Tucker et al. (2018), arXiv:1802.10031.
+        pooled: Fit each fold's baselines on the previous batch as well. Given the policy, that batch is
+            independent of this one, so no bias is added.
+        capg: Score the clipped action, which is all that the environment sees. It adds no bias.
+        trajectory_control: Also subtract each later step's phi, times (gamma lambda)^k, as in Cheng et al.
+            (2019), arXiv:1908.03263. It adds no bias, and needs an `AdvantageModel`, whose mean is 0.
+        group: A `GroupBaseline`, in the place of all other baselines.
         fitted: Each fold's last fit, from which its next carries on. `weigh` sets it.
         fitted_actions: Likewise for the action baseline.
 
@@ -56,7 +73,14 @@ class PolicyGradient(KnowsGiven):
 
     fitted: tuple[Baseline, ...] = field(default=(), repr=False)
     fitted_actions: tuple[ActionBaseline, ...] = field(default=(), repr=False)
-    _origin: tuple[Any, ...] = field(default=(), repr=False, kw_only=True)
+    _: KW_ONLY
+    pooled: bool = False
+    capg: bool = False
+    trajectory_control: bool = False
+    group: GroupBaseline | None = None
+    earlier: Earlier = field(default=Earlier(), repr=False)
+    """The previous batch, if `pooled`."""
+    _origin: tuple[Any, ...] = field(default=(), repr=False)
     """What `dataclasses.replace` hands on: the old estimator's baselines, and their fits."""
 
     __repr__ = short_repr
@@ -68,6 +92,7 @@ class PolicyGradient(KnowsGiven):
             )
         if self.ipg and self.action_baseline is None:
             raise UsageError("ipg needs a correction term to leave unscaled: give an action_baseline as well")
+        self._require_parts_fit()
         if self._origin:
             self._drop_stale_fits(*self._origin)
         else:
@@ -81,6 +106,21 @@ class PolicyGradient(KnowsGiven):
         object.__setattr__(self, "_origin", origin)
         # The arguments hold the last estimator's origin, and with it fits that are no longer needed.
         object.__setattr__(self, "given", {})
+
+    def _require_parts_fit(self) -> None:
+        phi = self.action_baseline
+        if self.pooled and (self.folds == 1 or self.same_batch):
+            raise UsageError(
+                "pooled needs folds: K=1 already fits on the previous batch, and on nothing else"
+            )
+        if self.trajectory_control and not isinstance(phi, AdvantageModel):
+            raise UsageError("trajectory_control needs an action baseline whose mean is 0: an AdvantageModel")
+        if self.capg and not isinstance(phi, AdvantageModel | NeuralActionBaseline | None):
+            raise UsageError(
+                f"capg cannot go with {type(phi).__name__}, whose correction is not for clipping"
+            )
+        if self.group and (phi or not isinstance(self.baseline, ZeroBaseline) or self.gae_lambda != 1):
+            raise UsageError("a group baseline takes whole returns, and no other baseline")
 
     def _require_applied(self) -> None:
         has_folds = "folds" in self.given and self.folds != 1
@@ -111,69 +151,105 @@ class PolicyGradient(KnowsGiven):
     @property
     def needs(self) -> Needs:
         """What a probe must arrange for it."""
+        if self.group:
+            return Needs(group_size=self.group.size, bounds=self.capg)
         if self.same_batch:
-            return Needs(held_out=True)
+            return Needs(held_out=True, bounds=self.capg)
         folds = None if isinstance(self.baseline, ZeroBaseline) else self.folds
-        return Needs(earlier_batch=self.lagged, folds=folds, episodes=self.folds or 2)
+        return Needs(self.lagged or self.pooled, folds, episodes=self.folds or 2, bounds=self.capg)
 
     def undivided(self, gae_lambda: float) -> "Undivided":
         """This estimator at that lambda, in the units of the reward."""
+        gae_lambda = 1.0 if self.group else gae_lambda
         return Undivided(replace(self, gae_lambda=gae_lambda, standardize=False), centred=self.standardize)
 
     def predict(self, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
         """(n,): the mean of the folds' state baselines, at observations (n, size) and times (n,)."""
         return np.mean([_predict(baseline, observations, times) for baseline in self.fitted], axis=0)
 
+    def seen(self, batch: Batch) -> Batch:
+        """The batch as its baselines get it."""
+        return as_clipped(batch) if self.capg else batch
+
     def weigh(self, batch: Batch, rng: np.random.Generator) -> tuple[Weights, "PolicyGradient"]:
         """This batch's weights, and a copy of this estimator with the new fits."""
-        steps, whole = batch.steps, self.folds == 1 or self.same_batch
-        folds = batch.folds(1 if whole else self.folds or max(2, len(batch.trajectories.lengths)))
-        fitted = self._fit_states(batch, folds, rng)
-        used = self.fitted if self.lagged else fitted
-        values = np.concatenate(
-            [
-                _predict(b, steps.observations[rows], steps.times[rows])
-                for b, rows in zip(used, folds, strict=True)
-            ]
+        batch, whole = self.seen(batch), self.folds == 1 or self.same_batch or self.group
+        folds = batch.folds(1 if whole else self.folds or max(2, batch.groups))
+        steps = self.earlier.after(batch.steps) if self.pooled else batch.steps
+        states = self._fit_states(steps, folds, rng)
+        actions = self._fit_actions(steps, folds, states, rng) if self.fitted_actions else []
+        used = (self.fitted, self.fitted_actions) if self.lagged else (states, actions)
+        weights, kept = self.weights(batch, folds, *used), len(self.fitted)
+        if self.same_batch:
+            weights = replace(weights, values=self.predict(steps.observations, steps.times))
+        earlier = Earlier.of(batch.steps) if self.pooled else Earlier()
+        return weights, replace(
+            self, fitted=tuple(states[:kept]), fitted_actions=tuple(actions[:kept]), earlier=earlier
         )
-        weights, correction = gae(batch.trajectories, values, batch.gamma, self.gae_lambda), None
 
-        actions = self._fit_actions(batch, folds, fitted, rng) if self.fitted_actions else []
+    def weights(
+        self,
+        batch: Batch,
+        folds: Sequence[slice],
+        states: Sequence[Baseline],
+        actions: Sequence[ActionBaseline],
+        bootstrap: Critic | None = None,
+    ) -> Weights:
+        """Under each fold's baselines as they are, for a batch that has been `seen`."""
+        data, correction = batch.trajectories, None
+        parts = [(data.observations[rows], data.times[rows]) for rows in folds]
+        values = np.concatenate([_predict(b, *part) for b, part in zip(states, parts, strict=True)])
+        if self.group:
+            weights = self.group.advantages(batch)
+        else:
+            weights = gae(data, values, batch.gamma, self.gae_lambda, bootstrap)
         if actions:
             controls = [
-                phi.control(batch.policy, steps.observations[rows], steps.times[rows], steps.actions[rows])
-                for phi, rows in zip(self.fitted_actions if self.lagged else actions, folds, strict=True)
+                phi.control(batch.policy, *part, data.actions[rows])
+                for phi, part, rows in zip(actions, parts, folds, strict=True)
             ]
-            phi, correction = (np.concatenate(parts) for parts in zip(*controls, strict=True))
+            phi, correction = (np.concatenate(columns) for columns in zip(*controls, strict=True))
+            if self.trajectory_control:
+                phi = discounted_sums(phi, data.steps_left, batch.gamma * self.gae_lambda)
             weights = weights - phi
 
         mean, spread = mean_and_spread(weights) if self.standardize else (0.0, 1.0)
         if correction is not None and not self.ipg:
             correction = correction * (self.scale / spread)
-        if self.same_batch:
-            values = self.predict(steps.observations, steps.times)
-        kept = len(self.fitted)
-        following = replace(self, fitted=tuple(fitted[:kept]), fitted_actions=tuple(actions[:kept]))
-        return Weights((weights - mean) * (self.scale / spread), correction, values), following
+        family = batch.policy.family if self.capg else None
+        return Weights(
+            (weights - mean) * (self.scale / spread), correction, None if self.group else values, family
+        )
 
-    def _fit_states(self, batch: Batch, folds: list[slice], rng: np.random.Generator) -> list[Baseline]:
+    def _fit_states(self, steps: Steps, folds: list[slice], rng: np.random.Generator) -> list[Baseline]:
+        """`steps` may go on past the last fold, with rows that every fold is fitted on."""
         if len(folds) > 1 and isinstance(self.baseline, FitsFolds):
-            return self.baseline.fit_folds(batch.steps, folds)
+            rest = [slice(folds[-1].stop, len(steps.times))] * (folds[-1].stop < len(steps.times))
+            return self.baseline.fit_folds(steps, folds + rest)[: len(folds)]
         return [
-            self.fitted[k % len(self.fitted)].fit(_others(batch.steps, folds, k), stream)
+            self.fitted[k % len(self.fitted)].fit(_others(steps, folds, k), stream)
             for k, stream in enumerate(rng.spawn(len(folds)))
         ]
 
     def _fit_actions(
-        self, batch: Batch, folds: list[slice], states: list[Baseline], rng: np.random.Generator
+        self, steps: Steps, folds: list[slice], states: list[Baseline], rng: np.random.Generator
     ) -> list[ActionBaseline]:
         """Fold k's targets come from its own state baseline, because every other one has seen fold k."""
-        steps, fits = batch.steps, []
+        fits = []
         for k, stream in enumerate(rng.spawn(len(folds))):
-            values = _predict(states[k], steps.observations, steps.times)
-            left = replace(steps, targets=gae(batch.trajectories, values, batch.gamma, self.gae_lambda))
-            fits.append(self.fitted_actions[k % len(self.fitted)].fit(_others(left, folds, k), stream))
+            phi = self.fitted_actions[k % len(self.fitted)]
+            fits.append(
+                phi.fit(action_targets(phi, states[k], _others(steps, folds, k), self.gae_lambda), stream)
+            )
         return fits
+
+
+def action_targets(phi: ActionBaseline, state: Baseline, steps: Steps, gae_lambda: float) -> Steps:
+    """What the state baseline leaves of the signal; or, for an `AdvantageModel`, its TD errors."""
+    values = _predict(state, steps.observations, steps.times)
+    return replace(
+        steps, targets=steps.advantages(values, 0.0 if isinstance(phi, AdvantageModel) else gae_lambda)
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from math import ceil
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,8 @@ from varkit.core.errors import RunError, UsageError
 from varkit.core.reprs import short_repr
 from varkit.episodes.returns import discounted_returns
 from varkit.episodes.trajectories import Trajectories
-from varkit.policies import Jacobian, Policy
+from varkit.policies import Family, Jacobian, Policy
+from varkit.simulators.spaces import Bounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,11 +29,13 @@ class Weights:
         correction: (n, k), a term in the policy's outputs, such as an action baseline needs.
         values: (n,), the state baseline's predictions of the returns. They give only diagnostics: the
             baseline's error and its explained variance.
+        family: The distribution whose score is s, where that is not the policy's own: see `capg`.
     """
 
     weights: np.ndarray
     correction: np.ndarray | None = None
     values: np.ndarray | None = None
+    family: Family | None = None
 
     __repr__ = short_repr
 
@@ -46,6 +50,9 @@ class Batch:
         gamma: The discount.
         horizon: The most steps in an episode.
         threads: For passes through the policy. It does not change the numbers.
+        bounds: The least and the greatest action, each (action size,), to which the environment clips. None
+            for discrete actions.
+        group_size: Each run of this many episodes shares a start state. Only such groups are independent.
 
     Examples:
         One step of a unit Gaussian, with the action 2 and the reward 3. The scores of the mean and of the log
@@ -65,6 +72,8 @@ class Batch:
     gamma: float
     horizon: int
     threads: int = 1
+    bounds: Bounds | None = None
+    group_size: int = 1
 
     __repr__ = short_repr
 
@@ -97,21 +106,28 @@ class Batch:
             return self.jacobian
         return self.policy.linearize(self.trajectories.observations[rows], self.threads)
 
+    @property
+    def groups(self) -> int:
+        """The number of independent units: episodes, unless they come in groups."""
+        return len(self.trajectories.lengths) // self.group_size
+
     def folds(self, count: int) -> list[slice]:
-        """The rows of `count` runs of whole episodes. Episodes are exchangeable, so runs are blind."""
-        episodes = len(self.trajectories.lengths)
-        if count > episodes:
-            raise UsageError(f"K = {count} folds need at least {count} episodes, but a batch has {episodes}")
-        bounds = self.trajectories.offsets[np.arange(count + 1) * episodes // count].tolist()
+        """The rows of `count` runs of whole episodes, or groups. They are exchangeable: runs are blind."""
+        if count > (units := self.groups):
+            unit = "episodes" if self.group_size == 1 else "groups"
+            raise UsageError(f"K = {count} folds need at least {count} {unit}, but a batch has {units}")
+        bounds = self.trajectories.offsets[np.arange(count + 1) * units // count * self.group_size].tolist()
         return [slice(start, stop) for start, stop in pairwise(bounds)]
 
     def cotangent(self, weights: Weights) -> np.ndarray:
         """(n, k): each step's gradient with respect to the policy's outputs."""
-        correction = np.zeros(self.scores.shape) if weights.correction is None else weights.correction
-        for name, shape in ("weights", self.returns.shape), ("correction", self.scores.shape):
+        family, actions = weights.family, self.trajectories.actions
+        scores = self.scores if family is None else family.score(self.jacobian.outputs, actions)
+        correction = 0.0 if weights.correction is None else weights.correction
+        for name, shape in ("weights", (len(actions),)), ("correction", scores.shape):
             if (given := getattr(weights, name)) is not None and np.shape(given) != shape:
                 raise UsageError(f"the estimator gave {name} of shape {np.shape(given)}, not {shape}")
-        cotangent = weights.weights[:, None] * self.scores + correction
+        cotangent = weights.weights[:, None] * scores + correction
         if not np.isfinite(cotangent).all():
             raise RunError("the estimator's weights or correction hold a NaN or an infinity")
         return cotangent
@@ -159,12 +175,20 @@ class Needs:
         held_out: Its baseline is fitted on the very batch, so its error must be measured on other episodes.
             The estimator that `weigh` returns then has `predict(observations, times)`, as a `Baseline` does.
         episodes: The fewest episodes that a batch may have.
+        group_size: It needs episodes in groups of this many, each with one start state.
+        bounds: It depends on the actions' bounds, so its bias is tested on a problem that has some.
     """
 
     earlier_batch: bool = False
     folds: int | None = None
     held_out: bool = False
     episodes: int = 1
+    group_size: int = 1
+    bounds: bool = False
+
+    def enough(self, episodes: float) -> int:
+        """The least batch that it can take, of at least that many episodes."""
+        return ceil(max(episodes, self.episodes) / self.group_size) * self.group_size
 
 
 def needs_of(estimator: Estimator) -> Needs:
@@ -174,12 +198,12 @@ def needs_of(estimator: Estimator) -> Needs:
     return replace(
         needs,
         earlier_batch=needs.earlier_batch or bool(getattr(estimator, "lagged", False)),
-        episodes=max(needs.episodes, needs.folds or 1),
+        episodes=max(needs.episodes, (needs.folds or 1) * needs.group_size),
     )
 
 
-def held_out_values(fitted: Estimator, data: Trajectories) -> np.ndarray:
+def held_out_values(fitted: Estimator, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
     """(n,): the predicted returns of other episodes, from an estimator that needs some held out."""
     if not hasattr(fitted, "predict"):
         raise UsageError(f"{type(fitted).__name__} needs held-out episodes, but has no `predict` for them")
-    return np.asarray(fitted.predict(data.observations, data.times))
+    return np.asarray(fitted.predict(observations, times))

@@ -3,16 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from varkit.config.estimator_names import GROUP_BASELINES, KEYS, NETWORK_KEYS
 from varkit.config.settings import TrainConfig
 from varkit.core.errors import UsageError
-
-NETWORK_KEYS = (
-    "baseline_sizes",
-    "baseline_updates",
-    "baseline_epochs",
-    "baseline_minibatch",
-    "baseline_rate",
-)
 
 
 class Unused(NamedTuple):
@@ -22,9 +15,19 @@ class Unused(NamedTuple):
 
 
 def unused_by_estimator(config: TrainConfig) -> dict[str, Unused]:
-    unused: dict[str, Unused] = {}
+    if config.own_estimator:
+        return _all_but(("capg", "linear_last_layer"), f"{config.own_estimator} takes its place")
+    if config.baseline in GROUP_BASELINES:
+        kept = ("baseline", "group_size", "capg", "standardize", "scale")
+        unused = _all_but(kept, f"{config.baseline} fits nothing, and takes whole returns")
+        return unused | {"gae_lambda": unused["gae_lambda"]._replace(instead=1.0)}
+    unused = {"group_size": Unused(f"the baseline {config.baseline!r} takes no groups")}
+    if config.baseline != "td":
+        unused["td_lambda"] = Unused(
+            f"the baseline {config.baseline!r} is not fitted by temporal differences"
+        )
     has_action = config.action_baseline != "none"
-    if not (has_action or config.baseline in ("mlp", "horizon", "optimal")):
+    if not (has_action or config.baseline in ("mlp", "horizon", "optimal", "td")):
         reason = Unused(f"the baseline {config.baseline!r} is not a network")
         unused |= dict.fromkeys((*NETWORK_KEYS, "linear_last_layer"), reason)
     elif config.baseline_epochs is not None:
@@ -38,7 +41,14 @@ def unused_by_estimator(config: TrainConfig) -> dict[str, Unused]:
             unused["baseline"] = Unused("same_batch leaves no episode out, so the baseline is 'time'", "time")
     elif config.baseline == "leave-one-out":
         unused["folds"] = Unused("leave-one-out makes each episode a fold", 1)
+    if (config.baseline != "leave-one-out" and (config.folds == 1 or "folds" in unused)) or config.same_batch:
+        unused["pooled"] = Unused("it needs a baseline with 2 or more folds", False)
     return unused
+
+
+def _all_but(kept: Collection[str], reason: str) -> dict[str, Unused]:
+    unused = {key: Unused(reason) for key in KEYS if key not in kept}
+    return unused | {"folds": Unused(reason, 1)}
 
 
 def require_used(config: TrainConfig, keys: Collection[str], unused: Mapping[str, Unused]) -> None:

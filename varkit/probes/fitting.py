@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 import numpy as np
 
 from varkit.baselines import Regressor
+from varkit.config.settings import MAX_FIT_STEPS
 from varkit.core.threads import chunks
 from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch
@@ -14,7 +15,6 @@ from varkit.probes.subject import Subject
 
 PILOT_EPISODES = 10
 FIT_SHARE = 0.1
-MAX_FIT_STEPS = 500_000
 COLUMNS = [field.name for field in fields(Trajectories)]
 
 
@@ -39,5 +39,4 @@ def with_more_episodes(
 
 def thorough_regressor(batch: Batch, effort: float = 1.0) -> Regressor:
     """About five passes over the data, so that fitting stays a small part of the probe's time."""
-    updates = int(effort * np.clip(len(batch.trajectories) / 50, 200, 8000))
-    return Regressor(hidden=(64, 64), updates=updates, minibatch=256, rate=0.005, thorough=True)
+    return Regressor(hidden=(64, 64)).for_one_fit(len(batch.trajectories), 5 * effort)

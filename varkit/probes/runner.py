@@ -205,7 +205,7 @@ def run(
                 probe.name,
                 source_of(probe.measure),
                 as_json(config),
-                repr(stored),
+                repr(stored) + probe.code(config),
                 *subject.identity(pilot),
             ]
 
@@ -220,6 +220,7 @@ def run(
             result = probe.measure(runner, config, **parts)
             if budget:
                 site.progress(probe.name, budget, budget)
-            return result.assign_attrs(runner.attributes(config) | result.attrs)
+            own = {"own_code": code} if (code := probe.code(config)) else {}
+            return result.assign_attrs(runner.attributes(config) | own | result.attrs)
 
         return journal.result(measure)

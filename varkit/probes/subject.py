@@ -16,11 +16,12 @@ from varkit.core.memory import require_memory
 from varkit.core.threads import available_cores
 from varkit.episodes.rollout import collect
 from varkit.estimators import Batch
-from varkit.policies import Family, MLPPolicy, emitted, family_of
+from varkit.policies import Family, MLPPolicy, Policy, emitted, family_of
 from varkit.probes.journal import source_of
 from varkit.results.formatting import number
 from varkit.simulators import EnvSpec, Simulator, check_simulator, make_simulator, traits_of
 from varkit.simulators.make import kind_of
+from varkit.simulators.spaces import bounds_of
 from varkit.updates.streamed.learner import Learner
 
 DEFAULT_GAMMA, DEFAULT_LAMBDA = 0.99, 0.95
@@ -113,9 +114,13 @@ class Subject:
         maker = agent.spec.registered().entry_point if agent.spec.id else agent.spec.factory
         return [*parts, *policies, *values, *episodes, source_of(maker)]
 
-    def sample(self, episodes: int, rng: np.random.Generator) -> Batch:
-        data = collect(self.simulator, self.agent.policy, episodes, rng)
-        return Batch(data, self.agent.policy, self.gamma, self.horizon, self.threads)
+    def sample(
+        self, episodes: int, rng: np.random.Generator, policy: Policy | None = None, group_size: int = 1
+    ) -> Batch:
+        """Of the agent's policy, unless another is given."""
+        policy, bounds = policy or self.agent.policy, bounds_of(self.simulator.action_space)
+        data = collect(self.simulator, policy, episodes, rng, group_size=group_size)
+        return Batch(data, policy, self.gamma, self.horizon, self.threads, bounds, group_size)
 
     def description(self) -> dict[str, Any]:
         """What a result's config records beside the probe's own settings."""
@@ -149,8 +154,10 @@ class Subject:
             if batching.reward_clip < np.inf:
                 ways.append(f"clips rewards at {number(batching.reward_clip)}")
         elif agent.estimator:
-            ways.append("refits its baselines for each batch")
+            grouped = "compares episodes that share a start state"
+            ways.append(grouped if agent.estimator.group else "refits its baselines for each batch")
             ways += ["centres its advantages"] * agent.estimator.standardize
+            ways += ["scores the clipped action"] * agent.estimator.capg
         return [
             "The three terms are those of plain returns, and of GAE to the end of the episode. Neither is "
             f"the agent's own signal: it {', '.join(ways[:-1]) + ' and ' * (len(ways) > 1)}{ways[-1]}. "

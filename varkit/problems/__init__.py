@@ -1,6 +1,7 @@
 """Small problems whose gradient and variance terms are known exactly."""
 
 from varkit.problems.catalogue import (
+    bounded,
     cliff,
     habit,
     lock,
@@ -9,6 +10,7 @@ from varkit.problems.catalogue import (
     make_lqg_env,
     make_tabular_env,
     tabular,
+    uneven,
 )
 from varkit.problems.protocol import Problem
 from varkit.problems.terms import Terms
@@ -16,6 +18,7 @@ from varkit.problems.terms import Terms
 __all__ = [
     "Problem",
     "Terms",
+    "bounded",
     "cliff",
     "habit",
     "lock",
@@ -24,4 +27,5 @@ __all__ = [
     "make_lqg_env",
     "make_tabular_env",
     "tabular",
+    "uneven",
 ]

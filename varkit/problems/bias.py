@@ -12,9 +12,10 @@ from varkit.core.errors import UsageError
 from varkit.core.seeding import stream
 from varkit.core.threads import chunks, serial_blas
 from varkit.episodes.rollout import collect
-from varkit.estimators import Batch, Estimator, PolicyGradient, Weights, named_estimator
-from varkit.problems import Problem, tabular
+from varkit.estimators import Batch, Estimator, PolicyGradient, Weights, named_estimator, needs_of
+from varkit.problems import Problem, bounded, tabular
 from varkit.results.formatting import percent
+from varkit.simulators.spaces import bounds_of
 
 FALSE_ALARM = 0.001
 """For each of the two tests."""
@@ -63,18 +64,23 @@ def check_estimator(
 
     Args:
         estimator: An estimator, its name, or a `Baseline`, which is then cross-fitted on 4 folds.
-        problem: The exact problem. Default: `tabular()`.
+        problem: The exact problem. Default: `tabular()`, or `bounded()` for an estimator that needs bounds.
         episodes: Episodes in a batch.
         replicates: Independent batches.
         seed: Fixes every number in the verdict.
     """
     CompareConfig(episodes=episodes, replicates=replicates, seed=seed)
-    problem = problem or tabular()
+    estimator = _as_estimator(estimator)
+    if (needs := needs_of(estimator)).enough(episodes) != episodes:
+        raise UsageError(
+            f"the estimator cannot take {episodes} episodes: give `episodes={needs.enough(episodes)}`"
+        )
+    problem = problem or (bounded() if needs.bounds else tabular())
     truth = problem.episode_length * problem.gradient()
     if replicates < 10 * len(truth):
         raise UsageError(f"the test needs {10 * len(truth)} or more replicates on {problem.name}")
     with serial_blas():
-        gradients, references = _replicates(_as_estimator(estimator), problem, episodes, replicates, seed)
+        gradients, references = _replicates(estimator, problem, episodes, replicates, seed)
     # The reference is scaled to fit the estimator, so that a rescaled one is tested as finely.
     noise = references - truth
     fit = np.vdot(gradients - gradients.mean(axis=0), noise) / np.vdot(noise, noise)
@@ -96,14 +102,23 @@ def _replicates(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The estimator's gradient and the reference's on each batch, both (replicates, parameters)."""
     simulator, rng, pairs = problem.make_simulator(), stream(seed, "check"), []
-    shown = 2 if getattr(estimator, "lagged", False) else 1
+    needs, bounds = needs_of(estimator), bounds_of(simulator.action_space)
+    shown, size = 1 + needs.earlier_batch, needs.group_size
     for part in chunks(replicates, max(1, EPISODES_AT_ONCE // episodes)):
-        data = collect(simulator, problem.policy, (part.stop - part.start) * shown * episodes, rng)
+        data = collect(
+            simulator, problem.policy, (part.stop - part.start) * shown * episodes, rng, group_size=size
+        )
         for first in range(0, len(data.lengths), shown * episodes):
             current = estimator
             for start in range(first, first + shown * episodes, episodes):
                 batch = Batch(
-                    data.select(start, start + episodes), problem.policy, problem.gamma, problem.horizon
+                    data.select(start, start + episodes),
+                    problem.policy,
+                    problem.gamma,
+                    problem.horizon,
+                    1,
+                    bounds,
+                    size,
                 )
                 weights, current = current.weigh(batch, rng)
             exact = problem.value(batch.trajectories.observations, batch.trajectories.times)

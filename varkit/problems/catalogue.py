@@ -7,6 +7,7 @@ import numpy as np
 
 from varkit.core.errors import UsageError
 from varkit.policies import MLPPolicy
+from varkit.problems.clipped import BoundedDynamics, BoundedProblem
 from varkit.problems.finite import FiniteDynamics, FiniteProblem
 from varkit.problems.linear import LinearDynamics, LinearProblem
 
@@ -91,6 +92,28 @@ def lock(*, length: int = 12, gamma: float = 0.95) -> FiniteProblem:
     policy = MLPPolicy.from_layers([(np.zeros((length, 2)), np.zeros(2))])
     dynamics = FiniteDynamics(np.eye(length)[0], transitions, rewards, reward_std=0.0)
     return FiniteProblem("Lock", gamma, length, policy, dynamics)
+
+
+def uneven(*, ratio: float = 10.0, horizon: int = 1) -> FiniteProblem:
+    """Start states that differ in spread: all rewards in the second are `ratio` times those in the first.
+
+    An episode stays in its start state, and is not discounted. At a horizon of 1 it is a prompt's answer.
+    """
+    transitions = np.repeat(np.eye(2, 3)[:, None], 3, axis=1)
+    rewards = np.repeat(np.outer([1.0, ratio], [0.0, 1.0, 0.4])[..., None], 3, axis=-1)
+    policy = MLPPolicy.from_layers([(np.array([[0.3, 0.0, -0.2], [-0.1, 0.0, 0.4]]), np.zeros(3))])
+    return FiniteProblem(
+        "Uneven", 1.0, horizon, policy, FiniteDynamics(np.full(2, 0.5), transitions, rewards, 0.1)
+    )
+
+
+def bounded(*, states: int = 3, horizon: int = 6, gamma: float = 0.95, seed: int = 0) -> BoundedProblem:
+    """A random MDP with two continuous actions, each clipped to [-1, 1] over a third of the time."""
+    corners = tabular(states=states, actions=4, seed=seed).dynamics
+    rng = np.random.default_rng(seed)
+    layer = rng.normal(0, 0.6, (states, 2)), np.array([0.5, -0.6])
+    policy = MLPPolicy.from_layers([layer], log_std=np.array([0.1, -0.2]))
+    return BoundedProblem("Bounded", gamma, horizon, policy, BoundedDynamics(corners))
 
 
 def lqg(*, horizon: int = 20, gamma: float = 0.9, seed: int = 0) -> LinearProblem:

@@ -70,12 +70,12 @@ class FiniteProblem(Problem):
 
     @property
     def episode_length(self) -> float:
-        return float(self._visits.sum())
+        return float(self.visits.sum())
 
     @property
     def episode_return(self) -> float:
         rewards = np.vecdot(self.dynamics.transitions, self.dynamics.rewards)
-        return float(self._visits.sum(0) @ np.vecdot(self._probabilities, rewards))
+        return float(self.visits.sum(0) @ np.vecdot(self._probabilities, rewards))
 
     def value(self, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
         values = np.vecdot(self._probabilities, self._action_values)
@@ -90,9 +90,9 @@ class FiniteProblem(Problem):
         pi = self._probabilities
         observations, actions = np.eye(len(pi)), np.indices(pi.shape)[1]
         scores = linear_scores(observations, np.eye(pi.shape[1]) - pi[:, None])
-        mean, variance = self._moments(signal)
+        mean, variance = self.moments(signal)
         return [
-            [Grid(t, observations, self._visits[t], actions, pi, scores, mean[t], variance[t]) for t in times]
+            [Grid(t, observations, self.visits[t], actions, pi, scores, mean[t], variance[t]) for t in times]
         ]
 
     @cached_property
@@ -102,7 +102,7 @@ class FiniteProblem(Problem):
         return softmax(weights.astype(np.float64) + bias, axis=-1)
 
     @cached_property
-    def _visits(self) -> np.ndarray:
+    def visits(self) -> np.ndarray:
         """P(an episode is in state s at time t), (horizon, S)."""
         chain = np.einsum("sa,san->sn", self._probabilities, self.dynamics.transitions[..., :-1])
         visits = [self.dynamics.initial]
@@ -112,9 +112,9 @@ class FiniteProblem(Problem):
 
     @cached_property
     def _action_values(self) -> np.ndarray:
-        return self._moments(Signal())[0]
+        return self.moments(Signal())[0]
 
-    def _moments(self, signal: Signal) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, signal: Signal) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the variance of Y given (t, s, a), each (horizon + 1, S, A) and 0 at the horizon.
 
         They follow backwards in time from those of Y given the next state, by the law of total variance:
@@ -124,9 +124,9 @@ class FiniteProblem(Problem):
         critic = [signal.values(np.eye(len(pi)), t, self.horizon) for t in range(self.horizon + 1)]
         mean, variance = np.zeros((2, self.horizon + 1, *pi.shape))
         for t in reversed(range(self.horizon)):
-            next_mean, next_variance = _mixture(pi, mean[t + 1], variance[t + 1])
+            next_mean, next_variance = mixture(pi, mean[t + 1], variance[t + 1])
             future = np.append(self.gamma * critic[t + 1] + decay * next_mean, 0)
-            mean[t], variance[t] = _mixture(
+            mean[t], variance[t] = mixture(
                 dynamics.transitions,
                 dynamics.rewards + future - critic[t][:, None, None],
                 dynamics.reward_std**2 + np.append(decay**2 * next_variance, 0),
@@ -134,7 +134,7 @@ class FiniteProblem(Problem):
         return mean, variance
 
 
-def _mixture(weights: np.ndarray, means: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def mixture(weights: np.ndarray, means: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the variance of a mixture whose components lie along the last axis."""
     mean = np.vecdot(weights, means)
     return mean, np.vecdot(weights, variances + (means - mean[..., None]) ** 2)

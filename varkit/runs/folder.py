@@ -19,8 +19,6 @@ from varkit.results.store import FORMAT_VERSION, require_format, write_atomicall
 from varkit.runs.names import run_name
 
 RESULTS = ("run.nc", "checkpoints", "probes", "study.json")
-OWN_ESTIMATOR = "estimator"
-"""In a run's settings: the class of the user's own estimator, in place of the keys that describe one."""
 
 
 def stored_settings(folder: Path) -> dict[str, Any] | None:
@@ -31,7 +29,9 @@ def stored_settings(folder: Path) -> dict[str, Any] | None:
             raise UsageError(f"{folder} holds {others[0]} of another result: give another folder as `out=`")
         return None
     stored = dict(read_record(path, ("config",))["config"])
-    return stored if OWN_ESTIMATOR in stored else as_json(stored_config(stored, path))
+    # An estimator that was given as an object is recorded by its class, in the place of the keys for one.
+    given = "estimator" in stored and "baseline" not in stored
+    return stored if given else as_json(stored_config(stored, path))
 
 
 def _readings(config: TrainConfig) -> Iterator[tuple[Edition, TrainConfig]]:

@@ -13,7 +13,6 @@ from varkit.estimators import Estimator
 from varkit.results import series, store
 from varkit.results.formatting import number
 from varkit.results.tables import Table
-from varkit.runs.folder import OWN_ESTIMATOR
 from varkit.runs.unused import replaced_by_estimator
 from varkit.updates import RECORDS
 from varkit.updates.trust_region import OUTCOMES
@@ -26,7 +25,7 @@ def recorded_settings(config: TrainConfig, own_estimator: Estimator | None) -> d
         return as_json(config)
     replaced = replaced_by_estimator(config)
     kept = {key: x for key, x in as_json(config).items() if field_name(TrainConfig, key) not in replaced}
-    return kept | {OWN_ESTIMATOR: type(own_estimator).__name__}
+    return kept | {"estimator": type(own_estimator).__name__}
 
 
 def run_dataset(

@@ -22,6 +22,7 @@ from varkit.policies.choices import is_discrete
 from varkit.probes.catalog import probe_named
 from varkit.results import store
 from varkit.runs.folder import as_begun, claim, last_checkpoint, require_same_run
+from varkit.runs.own import OwnEstimator, require_same_estimator
 from varkit.runs.probing import RunProbes, is_due
 from varkit.runs.record import recorded_settings, run_dataset
 from varkit.runs.unused import require_applied
@@ -34,7 +35,7 @@ def train(
     config: TrainConfig | None = None,
     *,
     out: str | Path | None = None,
-    estimator: Estimator | None = None,
+    estimator: Estimator | str | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> xr.Dataset:
@@ -45,34 +46,34 @@ def train(
     not use is refused.
 
     With `out`, checkpoints and `run.nc` go to that folder, and the same call resumes the run, with the
-    defaults that it began with. A run with its own estimator or environment function cannot be resumed,
-    since nothing shows that they are unchanged.
+    defaults that it began with.
     """
+    if isinstance(estimator, str):
+        options, estimator = options | {"estimator": estimator}, None
     options, factory = _unpacked(options)
     folder = None if out is None else Path(out)
     config = _settled(config, options, folder)
+    own = OwnEstimator.of(config, estimator)
     settings, threads = recorded_settings(config, estimator), config.threads or available_cores()
     env = EnvSpec.of_run(config)
     env = EnvSpec.of(factory, env.horizon).with_arguments(env.arguments) if factory else env
     probes = RunProbes([probe_named(name) for name in config.probes], env, progress)
     begun = folder is not None and require_same_run(folder, settings)
-    if begun and (factory or estimator):
-        raise UsageError(
-            f"{out} holds a run with its own estimator or environment function: choose another folder"
-        )
+    if folder and own and begun:
+        require_same_estimator(folder, own.digest)
+    if begun and factory:
+        raise UsageError(f"{out} holds a run with its own environment function: choose another folder")
     with (
         serial_blas(),
         closing(make_simulator(env, threads=threads)) as simulator,
     ):
         # Whatever can be refused is refused before the folder is touched.
         build_rule(config)
-        start = first_iterate(config, simulator, estimator or build_estimator(config))
+        start = first_iterate(config, simulator, own.first if own else build_estimator(config))
         kind = kind_of(simulator)
         for note in traits_of(simulator).notes:
             log.info("%s", note)
-        first = _checkpoint(
-            config, start, {name: [] for name in RECORDS}, own_estimator=estimator is not None
-        )
+        first = _checkpoint(config, start, {name: [] for name in RECORDS}, own)
         if not begun:
             require_applied(config, estimator, is_discrete(start.policy.family))
             probes.measure(first, None)
@@ -80,8 +81,10 @@ def train(
             if folder and (saved := last_checkpoint(folder, config)):
                 probes.catch_up(saved, folder)
                 log.info("resuming %s from iteration %d of %d", folder, saved.iteration, config.iterations)
-                first = saved
-            for checkpoint in _checkpoints(first, estimator, simulator, threads, progress):
+                first, start = (saved, _resumed(saved, own, start))
+            elif folder and own:
+                own.record(folder)
+            for checkpoint in _checkpoints(first, start, own, simulator, threads, progress):
                 if folder and not (path := checkpoint_path(folder, checkpoint.iteration)).exists():
                     write_checkpoint(checkpoint, path)
                 probes.measure(checkpoint, folder)
@@ -116,25 +119,53 @@ def _settled(config: TrainConfig | None, options: dict[str, Any], folder: Path |
     return config
 
 
+def _resumed(saved: Checkpoint, own: OwnEstimator | None, first: Iterate) -> Iterate:
+    """Where training goes on: at the checkpoint, or at `first` if that lacks the user's estimator."""
+    if own is None or saved.iteration == saved.config.iterations:
+        return saved
+    if (estimator := own.restored(saved.own_state)) is None:
+        log.info(
+            "the checkpoint cannot hold this estimator, so its %d iterations are repeated", saved.iteration
+        )
+        return first
+    return replace(saved, estimator=estimator)  # type: ignore[arg-type]
+
+
 def _checkpoints(
-    first: Checkpoint, own: Estimator | None, simulator: Simulator, threads: int, progress: Progress
+    last: Checkpoint,
+    start: Iterate,
+    own: OwnEstimator | None,
+    simulator: Simulator,
+    threads: int,
+    progress: Progress,
 ) -> Iterator[Checkpoint]:
-    """`first`, and each later one that is due to be saved or probed. `own` is the user's estimator."""
-    config, start = first.config, first if own is None else replace(first, estimator=own)  # type: ignore[arg-type]
-    history = {name: first.history[name].tolist() for name in RECORDS}
-    progress("train", first.iteration, config.iterations)
-    yield first
+    """`last`, and each later one that is due to be saved or probed. `start` is at `last`, or before it."""
+    config, history = last.config, {name: last.history[name].tolist() for name in RECORDS}
+    progress("train", start.iteration, config.iterations)
+    yield last
     for iterate, record in iterates(config, build_rule(config), simulator, start, threads):
+        progress("train", iterate.iteration, config.iterations)
+        if (
+            iterate.iteration == last.iteration
+            and (iterate.policy.parameters != last.policy.parameters).any()
+        ):
+            raise UsageError(
+                "the run cannot be resumed: repeating its iterations gave another policy. An estimator must "
+                "draw all its randomness from `rng`"
+            )
+        if iterate.iteration <= last.iteration:
+            continue
         for name, value in record.items():
             history[name].append(value)
-        progress("train", iterate.iteration, config.iterations)
         if any(is_due(config, iterate.iteration, n) for n in (config.checkpoint_every, config.probe_every)):
-            yield _checkpoint(config, iterate, history, own_estimator=own is not None)
+            yield _checkpoint(config, iterate, history, own)
 
 
 def _checkpoint(
-    config: TrainConfig, iterate: Iterate, history: dict[str, list[float]], own_estimator: bool
+    config: TrainConfig, iterate: Iterate, history: dict[str, list[float]], own: OwnEstimator | None
 ) -> Checkpoint:
-    state: dict[str, Any] = vars(iterate) | ({"estimator": None} if own_estimator else {})
+    state: dict[str, Any] = vars(iterate)
+    if own:
+        state = state | {"estimator": None, "own_state": own.state(iterate.estimator)}
     arrays = {name: np.array(values, np.float64) for name, values in history.items()}
     return Checkpoint(**state, config=config, history=arrays)

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from varkit.config.editions import EDITIONS, Edition, is_whole
+from varkit.config.estimator_names import KEYS
 from varkit.config.settings import TrainConfig
 from varkit.estimators import Estimator, PolicyGradient
-from varkit.estimators.catalog import KEYS
 from varkit.estimators.unused import Unused, require_used, unused_by_estimator
 from varkit.probes.catalog import BUILT_IN, probe_named
 from varkit.updates.catalog import unused_by_rule
@@ -23,6 +23,8 @@ def unused_in_training(config: TrainConfig, discrete: bool = False) -> dict[str,
         unused |= dict.fromkeys(("family", "initial_std"), Unused("the actions are discrete"))
     elif config.family == "beta":
         unused["initial_std"] = Unused("a Beta policy starts uniform")
+    if discrete or config.family in ("tanh", "beta"):
+        unused["capg"] = Unused("no action is ever clipped", False)
     for name in BUILT_IN.keys() - config.probes:
         unused |= dict.fromkeys(
             probe_named(name).training_keys, Unused(f"{name} is not among the run's probes")
@@ -58,6 +60,6 @@ def require_applied(config: TrainConfig, estimator: Estimator | None, discrete: 
 def without_unused(config: TrainConfig, edition: Edition) -> TrainConfig:
     """The same run, with nothing in its config that it does not apply."""
     usual, unused = edition.config(TrainConfig, {"preset": config.preset}), unused_in_training(config)
-    return replace(
-        config, **{key: getattr(usual, key) if x.instead is None else x.instead for key, x in unused.items()}
-    )
+    keys = {key: getattr(usual, key) if x.instead is None else x.instead for key, x in unused.items()}
+    # A built-in name only stands for keys, which the config now holds.
+    return replace(config, **keys, estimator=config.own_estimator)

@@ -9,6 +9,15 @@ from gymnasium import spaces
 from varkit.core.errors import UsageError
 
 ActionSpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+Bounds = tuple[np.ndarray, np.ndarray]
+
+
+def bounds_of(space: ActionSpace) -> Bounds | None:
+    """What a simulator clips continuous actions to, in the precision of a policy's."""
+    if not isinstance(space, spaces.Box):
+        return None
+    with np.errstate(over="ignore"):
+        return space.low.ravel().astype(np.float32), space.high.ravel().astype(np.float32)
 
 
 def _is_image(space: spaces.Space) -> bool:

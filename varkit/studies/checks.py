@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable
 from contextlib import closing
 
+from varkit.config.probes import CompareConfig
 from varkit.config.settings import TrainConfig
-from varkit.estimators import named_estimator
 from varkit.estimators.unused import require_used
 from varkit.policies import family_of
 from varkit.policies.choices import is_discrete
 from varkit.probes.catalog import probe_named
+from varkit.probes.compare.rows import require_names
 from varkit.runs.unused import chosen_keys, unused_in_training
 from varkit.simulators import EnvSpec, make_simulator
 from varkit.studies.plan import Study
@@ -35,5 +36,5 @@ def require_keys_used(study: Study, discrete: Collection[EnvSpec]) -> None:
         probe_named(name)
     for probe in study.probes:
         probe.config.require_used()
-        for name in getattr(probe.config, "estimators", ()):
-            named_estimator(name)
+        if isinstance(probe.config, CompareConfig):
+            require_names(probe.config)

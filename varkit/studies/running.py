@@ -10,19 +10,23 @@ import xarray as xr
 
 from varkit.agents.checkpoint import Checkpoint, checkpoint_path, read_checkpoint
 from varkit.config.editions import ORIGINAL
+from varkit.config.probes import CompareConfig
 from varkit.config.settings import TrainConfig, as_json
 from varkit.core.errors import RunError, UsageError
 from varkit.core.progress import Progress, log, reporting
 from varkit.core.seeding import draw_seeds, stream
 from varkit.core.threads import available_cores
 from varkit.estimators import named_estimator
+from varkit.estimators.own import made_estimator, named_code
 from varkit.probes.catalog import probe_named, register_probe, registered_probes
+from varkit.probes.compare.rows import require_names
 from varkit.probes.journal import journals_beside
 from varkit.probes.protocol import Probe
 from varkit.probes.runner import Site, run
 from varkit.results import store
 from varkit.runs.folder import claim, is_finished, whole_result
 from varkit.runs.names import run_name
+from varkit.runs.own import require_same_estimator
 from varkit.runs.probing import probed_agent
 from varkit.runs.run import train
 from varkit.simulators import EnvSpec
@@ -126,6 +130,7 @@ def prepare(
     cluster.require_choice(workers, scheduler)
     discrete = set() if scheduler else require_environments([job.config for job in jobs.values()])
     require_room(folder, study)
+    _require_same_code(study, jobs.values())
     try:
         require_keys_used(asked, discrete)
     except UsageError as error:
@@ -133,6 +138,23 @@ def prepare(
             raise
         log.warning("%s", error)
     return study, jobs
+
+
+def _require_same_code(study: Study, jobs: Collection[Job]) -> None:
+    """A finished run or probe is not repeated, so an estimator that was edited since must not pass for it."""
+    for name in {job.config.own_estimator or "" for job in jobs} - {""}:
+        made_estimator(name)
+        digest = named_code(name)
+        for job in (x for x in jobs if x.config.own_estimator == name):
+            require_same_estimator(job.folder, digest)
+    for probe in study.probes:
+        code = probe_named(probe.kind).code(probe.config)
+        for path in (job.folder / x for job in jobs for x in probe.files(job.config).values() if code):
+            if (stored := whole_result(path)) is not None and stored.attrs.get("own_code") != code:
+                raise UsageError(
+                    f"an estimator's code has changed since {path} was measured: undo that, rename the "
+                    "class, or choose another folder"
+                )
 
 
 def jobs_of(study: Study, folder: Path, shard: tuple[int, int] | None = None) -> dict[str, Job]:
@@ -166,8 +188,8 @@ def probe_checkpoint(
 ) -> xr.Dataset:
     probe, agent = probe_named(kind), probed_agent(checkpoint, name, EnvSpec.of_run(checkpoint.config))
     try:
-        for estimator in getattr(config, "estimators", ()):
-            named_estimator(estimator)
+        if isinstance(config, CompareConfig):
+            require_names(config)
     except UsageError:
         # Only a study that has begun gets here with an unused key, and it goes on with the rows that it has.
         rows = {x: named_estimator(x, strict=False) for x in config.estimators if x != "none"}

@@ -1,7 +1,7 @@
 """Update rules, and the training loop that runs any of them as a generator of iterates."""
 
 from varkit.updates.catalog import build_rule
-from varkit.updates.loop import RECORDS, Iterate, batch_episodes, first_iterate, iterates
+from varkit.updates.loop import RECORDS, Iterate, batch_episodes, first_iterate, iterates, sample_batch
 from varkit.updates.protocol import RuleState, Update, UpdateRule
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "build_rule",
     "first_iterate",
     "iterates",
+    "sample_batch",
 ]

@@ -11,12 +11,12 @@ from varkit.updates.optimizers import Adam, RMSprop
 from varkit.updates.protocol import UpdateRule
 
 _NATURAL, _FIRST_ORDER = (
-    ("average", "max_kl", "cg_steps", "cg_damping"),
+    ("average", "max_kl", "cg_steps", "cg_damping", "fisher_steps"),
     ("learning_rate", "ent_coef", "max_grad_norm"),
 )
 USED = {
     "trpo": (*_NATURAL, "backtracks"),
-    "tnpg": _NATURAL,
+    "tnpg": (*_NATURAL, "take_every_step"),
     "ppo": (*_FIRST_ORDER, "n_epochs", "minibatch", "clip_range"),
     "a2c": _FIRST_ORDER,
 }
@@ -31,7 +31,7 @@ def learning_rate_of(config: TrainConfig) -> float:
 def _natural_gradient(config: TrainConfig, trials: int) -> NaturalGradient:
     folds = 1 if config.average == "gradient" or config.same_batch else config.folds
     limit = config.max_kl * (folds if config.average == "parameter-scaled" else 1)
-    return NaturalGradient(limit, config.cg_steps, config.cg_damping, trials, folds)
+    return NaturalGradient(limit, config.cg_steps, config.cg_damping, trials, folds, config.fisher_steps)
 
 
 def _ppo(config: TrainConfig) -> Clipped:
@@ -43,7 +43,7 @@ def _ppo(config: TrainConfig) -> Clipped:
 
 RULES: dict[str, Callable[[TrainConfig], UpdateRule]] = {
     "trpo": lambda config: _natural_gradient(config, config.backtracks),
-    "tnpg": lambda config: _natural_gradient(config, trials=1),
+    "tnpg": lambda config: _natural_gradient(config, trials=0 if config.take_every_step else 1),
     "ppo": _ppo,
     "a2c": lambda config: Clipped(RMSprop(), learning_rate_of(config), config.max_grad_norm, config.ent_coef),
 }
@@ -59,7 +59,8 @@ def unused_by_rule(config: TrainConfig) -> dict[str, Unused]:
         key: Unused(
             reason
             if (config.algo, key) == ("tnpg", "backtracks")
-            else f"{config.algo.upper()} has no such setting"
+            else f"{config.algo.upper()} has no such setting",
+            False if key == "take_every_step" else None,
         )
         for key in RULE_KEYS
         if key not in USED[config.algo]

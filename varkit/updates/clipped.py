@@ -62,7 +62,7 @@ class Clipped:
         if weights.correction is not None and self.clip_range < np.inf:
             raise UsageError("PPO's clip cannot bound an estimator's correction term: use a2c or trpo")
         batch.cotangent(weights)  # It checks them.
-        data, family, old = batch.trajectories, policy.family, batch.jacobian.outputs
+        data, family, old = batch.trajectories, weights.family or policy.family, batch.jacobian.outputs
         parameters, log_probs = policy.parameters.copy(), family.log_prob(old, data.actions)
         moments = {name: x.copy() for name, x in (state or self.optimizer.start(len(parameters))).items()}
         for _ in range(self.epochs):

@@ -9,19 +9,23 @@ import numpy as np
 
 from varkit.config.settings import TrainConfig
 from varkit.core.errors import RunError, UsageError
+from varkit.core.memory import require_memory
 from varkit.core.seeding import stream
 from varkit.episodes.rollout import collect
-from varkit.estimators import Batch, Estimator
+from varkit.estimators import Batch, Estimator, needs_of
 from varkit.networks import Network
 from varkit.policies import MLPPolicy, family_of
 from varkit.policies.catalog import first_outputs
 from varkit.simulators import Simulator
 from varkit.simulators.protocol import baseline_horizon
+from varkit.simulators.spaces import bounds_of
 from varkit.updates.normalizing import moments, normalizer_from, renormalized
 from varkit.updates.protocol import RuleState, UpdateRule
 from varkit.updates.trust_region import OUTCOMES
 
 PILOT_EPISODES = 8
+PARAMETER_BYTES = 100
+"""About what an update holds for each parameter."""
 
 RECORDS = {
     "episode_return": ("mean undiscounted return of the batch", "reward"),
@@ -58,13 +62,41 @@ class Iterate:
     rule_state: RuleState = field(default_factory=dict)
 
 
-def batch_episodes(config: TrainConfig, episode_length: float) -> int:
+def batch_episodes(config: TrainConfig, episode_length: float, estimator: Estimator) -> int:
     """Fixed before sampling: were one episode's length to decide how many others exist, folds would leak."""
-    return max(ceil(config.batch_steps / episode_length), _fewest_episodes(config))
+    needs = needs_of(estimator)
+    folds = 1 if config.same_batch else config.folds
+    return replace(needs, episodes=max(needs.episodes, folds * needs.group_size)).enough(
+        config.batch_steps / episode_length
+    )
 
 
-def _fewest_episodes(config: TrainConfig) -> int:
-    return 1 if config.same_batch else max(config.folds, 2 if config.baseline == "leave-one-out" else 1)
+def sample_batch(
+    config: TrainConfig, simulator: Simulator, current: Iterate, rng: np.random.Generator, threads: int = 1
+) -> Batch:
+    """The batch that the iterate's estimator takes."""
+    policy, length, size = current.policy, current.episode_length, needs_of(current.estimator).group_size
+    data = collect(simulator, policy, batch_episodes(config, length, current.estimator), rng, group_size=size)
+    horizon, bounds = baseline_horizon(simulator, length), bounds_of(simulator.action_space)
+    return Batch(data, policy, config.gamma, horizon, threads, bounds, size)
+
+
+def _require_room(config: TrainConfig, simulator: Simulator, first: Iterate) -> None:
+    """Where the user has set the batch's size, it must hold the episodes that the estimator needs."""
+    length = first.episode_length
+    episodes, fewest = ceil(config.batch_steps / length), batch_episodes(config, np.inf, first.estimator)
+    if episodes < fewest and "batch_steps" in config.given and needs_of(first.estimator).group_size == 1:
+        raise UsageError(
+            f"K = {fewest} folds need at least {fewest} episodes, but a batch of {config.batch_steps} steps "
+            f"holds {episodes} on {simulator.name}: lower folds, or raise batch_steps to "
+            f"{ceil(fewest * length)}"
+        )
+    # A few copies of each step's observation and of the policy's outputs.
+    outputs = first.policy.network.sizes[-1] + first.policy.log_std.size
+    step = 24 * simulator.observation_size + 64 * outputs + 200
+    require_memory(
+        max(config.batch_steps, fewest * length), "steps in a batch", step, advice="Lower `batch_steps=`"
+    )
 
 
 def first_iterate(config: TrainConfig, simulator: Simulator, estimator: Estimator) -> Iterate:
@@ -74,21 +106,18 @@ def first_iterate(config: TrainConfig, simulator: Simulator, estimator: Estimato
     network = Network.tanh(
         simulator.observation_size, config.policy_sizes, len(bias), config.linear_last_layer
     )
+    require_memory(network.spans[-1].stop, "parameters", PARAMETER_BYTES, advice="Lower `policy_sizes=`")
     # rllab starts its output layer at full size; a small one starts nearer to the uniform policy.
     parameters = network.initial(stream(config.seed, "policy"), 1.0 if config.preset == "paper" else 0.01)
     parameters[-len(bias) :] += bias
     policy = MLPPolicy(network, family, np.concatenate([parameters, constants], dtype=np.float32))
     pilot = collect(simulator, policy, PILOT_EPISODES, stream(config.seed, "pilot"))
     length, sums = float(pilot.lengths.mean()), moments(pilot.observations)
-    if (episodes := ceil(config.batch_steps / length)) < (fewest := _fewest_episodes(config)):
-        raise UsageError(
-            f"K = {fewest} folds need at least {fewest} episodes, but a batch of {config.batch_steps} steps "
-            f"holds {episodes} on {simulator.name}: lower folds, or raise batch_steps to "
-            f"{ceil(fewest * length)}"
-        )
     if config.normalize_observations:
         policy = replace(policy, normalizer=normalizer_from(sums))
-    return Iterate(0, len(pilot), policy, None, estimator, length, sums)
+    first = Iterate(0, len(pilot), policy, None, estimator, length, sums)
+    _require_room(config, simulator, first)
+    return first
 
 
 def iterates(
@@ -106,11 +135,9 @@ def iterates(
 def _iterate(
     config: TrainConfig, rule: UpdateRule, simulator: Simulator, last: Iterate, threads: int
 ) -> tuple[Iterate, dict[str, float]]:
-    iteration, episodes = last.iteration + 1, batch_episodes(config, last.episode_length)
-    started = perf_counter()
-    data = collect(simulator, last.policy, episodes, stream(config.seed, "batch", iteration))
-    sampled = perf_counter()
-    batch = Batch(data, last.policy, config.gamma, baseline_horizon(simulator, last.episode_length), threads)
+    iteration, started = last.iteration + 1, perf_counter()
+    batch = sample_batch(config, simulator, last, stream(config.seed, "batch", iteration), threads)
+    data, episodes, sampled = batch.trajectories, len(batch.trajectories.lengths), perf_counter()
     weights, estimator = last.estimator.weigh(batch, stream(config.seed, "fit", iteration))
     fitted = perf_counter()
     update = rule.update(
@@ -122,7 +149,7 @@ def _iterate(
         if not np.array_equal(policy.parameters, last.policy.parameters):
             policy = renormalized(policy, normalizer_from(sums))
 
-    returns, spread = data.episode_returns, batch.returns.var()
+    returns, spread = data.episode_returns.reshape(batch.groups, -1).mean(axis=1), batch.returns.var()
     explained = (
         np.nan
         if weights.values is None or not spread
@@ -131,7 +158,7 @@ def _iterate(
     steps, length = last.steps + len(data), len(data) / episodes
     record = {
         "episode_return": returns.mean(),
-        "episode_return_se": returns.std(ddof=1) / np.sqrt(episodes) if episodes > 1 else np.nan,
+        "episode_return_se": returns.std(ddof=1) / np.sqrt(len(returns)) if len(returns) > 1 else np.nan,
         "episode_length": length,
         "episodes": episodes,
         "sampled_steps": len(data),

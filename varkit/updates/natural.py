@@ -11,7 +11,7 @@ from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch, Weights
 from varkit.policies import Policy, Trainable
 from varkit.updates.protocol import RuleState, Update
-from varkit.updates.trust_region import OUTCOMES, Search, line_search, mean_cosine, natural_step
+from varkit.updates.trust_region import OUTCOMES, Search, full_step, line_search, mean_cosine, natural_step
 
 CHUNK = 2048
 
@@ -25,9 +25,11 @@ class NaturalGradient:
     cg_steps: int
     cg_damping: float
     trials: int
-    """Of the line search. With 1 this is TNPG."""
+    """Of the line search. With 1 this is TNPG, and with 0 the step is taken whatever it does."""
     folds: int = 1
     """The parts of the batch that each take a step of their own."""
+    fisher_steps: int | None = None
+    """The most steps in a Fisher matrix. The gradient and the line search always have them all."""
 
     def update(
         self, policy: Trainable, batch: Batch, weights: Weights, state: RuleState, rng: np.random.Generator
@@ -36,6 +38,13 @@ class NaturalGradient:
         for rows in batch.folds(self.folds):
             jacobian = batch.jacobian_of(rows)
             gradient = jacobian.pullback(cotangent[rows])
+            if self.fisher_steps and (size := rows.stop - rows.start) > self.fisher_steps:
+                # Steps of a gait are periodic, so each is drawn from within its stretch of the batch.
+                picks = (
+                    (np.arange(self.fisher_steps) + rng.random(self.fisher_steps)) * size / self.fisher_steps
+                )
+                some = batch.trajectories.observations[rows][np.minimum(picks.astype(int), size - 1)]
+                jacobian = policy.linearize(some, batch.threads)
             step = natural_step(
                 jacobian.fisher_product, gradient, self.max_kl, self.cg_steps, self.cg_damping
             )
@@ -43,7 +52,11 @@ class NaturalGradient:
                 searches.append(Search(policy.parameters, step))
             else:
                 evaluate = surrogate(policy, batch, weights, rows)
-                searches.append(line_search(evaluate, policy.parameters, step, self.max_kl, self.trials))
+                searches.append(
+                    line_search(evaluate, policy.parameters, step, self.max_kl, self.trials)
+                    if self.trials
+                    else full_step(evaluate, policy.parameters, step)
+                )
 
         parameters, kl, cosine = searches[0].parameters, searches[0].kl, np.nan
         if self.folds > 1:
@@ -81,7 +94,7 @@ def surrogate(
     The gain is mean[(pi_new / pi - 1) weight + correction . (eta_new - eta)], whose gradient is the
     estimator's.
     """
-    data, family, size = batch.trajectories, policy.family, rows.stop - rows.start
+    data, family, size = batch.trajectories, weights.family or policy.family, rows.stop - rows.start
     parts = [slice(rows.start + part.start, rows.start + part.stop) for part in chunks(size, CHUNK)]
 
     def sums(candidate: Policy, part: slice) -> tuple[float, float]:

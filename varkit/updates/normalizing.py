@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from varkit.networks import Normalizer
+from varkit.networks import Normalizer, absorb
 from varkit.policies import MLPPolicy
 
 CLIP = 10.0
@@ -31,7 +31,5 @@ def renormalized(policy: MLPPolicy, new: Normalizer) -> MLPPolicy:
     """
     old, parameters = policy.normalizer, policy.parameters.copy()
     assert old is not None
-    weight, bias = policy.network.layers(parameters)[0]
-    bias += (new.mean - old.mean) / old.std @ weight
-    weight *= (new.std / old.std)[:, None]
+    absorb(policy.network.layers(parameters)[0], old, new)
     return replace(policy, parameters=parameters, normalizer=new)

@@ -73,6 +73,15 @@ def line_search(
     return Search(parameters, "no-gain" if kl <= max_kl else "kl-exceeded", trials)
 
 
+def full_step(
+    evaluate: Callable[[np.ndarray], tuple[float, float]], parameters: np.ndarray, step: np.ndarray
+) -> Search:
+    """The whole step, whatever its gain and its KL, unless it is so wild that the KL overflows."""
+    candidate = (parameters + step).astype(parameters.dtype)
+    _, kl = evaluate(candidate)
+    return Search(candidate, "accepted", 1, kl) if np.isfinite(kl) else Search(parameters, "kl-exceeded", 1)
+
+
 def mean_cosine(steps: np.ndarray, fisher: Product) -> float:
     """rho: the mean Fisher cosine between distinct rows of `steps`, leaving out those that are zero.
 

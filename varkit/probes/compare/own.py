@@ -107,7 +107,11 @@ class Episodes:
 
     @classmethod
     def of_run(cls, estimator: Undivided, steps: int, length: float) -> "Episodes":
-        return cls(max(ceil(steps / length), needs_of(estimator).episodes), estimator)
+        return cls(needs_of(estimator).enough(steps / length), estimator)
+
+    @property
+    def group_size(self) -> int:
+        return needs_of(self.estimator).group_size if self.estimator else 1
 
     def episodes_for(self, batches: int) -> int:
         return self.count * max(

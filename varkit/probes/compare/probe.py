@@ -10,7 +10,6 @@ import numpy as np
 import xarray as xr
 
 from varkit.agents.checkpoint import Checkpoint
-from varkit.agents.record import Agent
 from varkit.baselines import NeuralBaseline
 from varkit.config.probes import CompareConfig
 from varkit.config.settings import MAX_BATCH_STEPS, MAX_BUDGET, MIN_UNITS, TrainConfig
@@ -19,12 +18,13 @@ from varkit.core.memory import require_memory
 from varkit.core.threads import chunks
 from varkit.episodes.streams import Streams
 from varkit.episodes.truncation import time_limit
-from varkit.estimators import Batch, Estimator, PolicyGradient, named_estimator, needs_of
+from varkit.estimators import Batch, Estimator, PolicyGradient, needs_of
 from varkit.probes.compare.own import Episodes, Signals, batching_of, own_batches
 from varkit.probes.compare.replicates import ComparisonSums, ReplicateOrder, Replication
+from varkit.probes.compare.rows import Row, first_fitted, own_code, rows_of
 from varkit.probes.compare.summary import comparison_dataset
 from varkit.probes.compare.tables import tables
-from varkit.probes.fitting import thorough_regressor
+from varkit.probes.fitting import FIT_SHARE, thorough_regressor
 from varkit.probes.protocol import Figures, Probe
 from varkit.probes.runner import Runner
 from varkit.probes.unseen import open_limits
@@ -41,7 +41,9 @@ BATCHES = tuple(int(digit * 10**power) for power in range(1, 8) for digit in (1,
 def measure(
     runner: Runner, config: CompareConfig, *, estimators: Mapping[str, Estimator] | None = None
 ) -> xr.Dataset:
-    design = _design(runner, config, _rows(runner.subject.agent, config, estimators or {}))
+    subject = runner.subject
+    rows = rows_of(subject.agent, config, subject.gae_lambda, estimators or {})
+    design, fit_steps = _design(runner, config, rows)
     sums = runner.totals("group", ComparisonSums, design, _orders(design, config.replicates))
     if isinstance(own := design.own, Streams):
         # One episode of another length is enough to put a stream out of phase for good.
@@ -49,7 +51,7 @@ def measure(
         if period != own.period:
             design = replace(design, own=replace(own, period=period))
             sums = runner.totals("drifting", ComparisonSums, design, _orders(design, config.replicates))
-    return _result(runner, design, config, sums)
+    return _result(runner, design, config, sums).assign_attrs(fit_steps=fit_steps)
 
 
 def _lengths(sums: ComparisonSums) -> np.ndarray:
@@ -58,41 +60,17 @@ def _lengths(sums: ComparisonSums) -> np.ndarray:
     return sums.own.lengths.sum(axis=0)
 
 
-def _rows(agent: Agent, config: CompareConfig, own: Mapping[str, Estimator]) -> dict[str, Estimator]:
-    """The standard rows use plain returns and no standardising, so that only the fitting differs."""
-    if config.baseline == "leave-one-out":
-        raise UsageError("leave-one-out has no K: give baseline = time, or add it as a row with estimators")
-    if config.baseline is None and agent.estimator is not None:
-        baseline = agent.estimator.fitted[0]
-    else:
-        baseline = named_estimator(config.baseline or "linear").baseline
-    rows: dict[str, Estimator] = {"none": PolicyGradient(folds=1)}
-    if config.same_batch:
-        rows["same-batch"] = PolicyGradient(baseline, same_batch=True)
-    rows |= {f"K={k}": PolicyGradient(baseline, k) for k in sorted(set(config.folds))}
-    for name, estimator in [*((name, named_estimator(name)) for name in config.estimators), *own.items()]:
-        if name in rows and (name in own or name != "none"):
-            raise UsageError(f"two rows are named {name!r}")
-        if not callable(getattr(estimator, "weigh", None)):
-            raise UsageError(
-                f"{name!r} is not an Estimator; for a Baseline, pass varkit.PolicyGradient(baseline)"
-            )
-        rows.setdefault(name, estimator)
-    for name, estimator in rows.items():
-        if (least := needs_of(estimator).episodes) > config.episodes:
-            raise UsageError(
-                f"{name} needs at least {least} episodes in a batch, but episodes is {config.episodes}"
-            )
-    return rows
-
-
-def _design(runner: Runner, config: CompareConfig, rows: dict[str, Estimator]) -> Replication:
+def _design(runner: Runner, config: CompareConfig, rows: dict[str, Row]) -> tuple[Replication, int]:
+    """The design, and the steps on which its frozen parts were fitted."""
     subject, pilot, rng = runner.subject, runner.pilot, runner.rng
     agent, length = subject.agent, pilot.trajectories.lengths.mean()
     own_of = partial(own_batches, agent, config, subject.gae_lambda)
     _require_within_limits(config, length, own_of(pilot.trajectories.lengths))
     _require_memory(config, pilot, own_of(pilot.trajectories.lengths))
-    fitting = runner.fitting(config.replicates * config.episodes * length)
+    if any(needs_of(row.estimator).group_size > 1 for row in rows.values()):
+        subject.require_restorable()
+    measured = config.replicates * config.episodes * length
+    fitting = runner.fitting(config.fit_steps / FIT_SHARE if config.fit_steps else measured)
     fitting = replace(fitting, horizon=time_limit(fitting.trajectories, fitting.horizon))
     baseline = NeuralBaseline(thorough_regressor(fitting), horizon_aware=True)
     reference = baseline.fit(fitting.steps, rng).predict
@@ -105,9 +83,9 @@ def _design(runner: Runner, config: CompareConfig, rows: dict[str, Estimator]) -
         signals = Signals(reference, critics, (subject.gae_lambda,) * isinstance(own, Streams))
     wanted = config.gae_lambdas or isinstance(own, Episodes) or (own and agent.critic)
     training = agent.training or TrainConfig()
-    return Replication(
+    design = Replication(
         subject=subject,
-        estimators=rows,
+        estimators=first_fitted(rows, fitting, config.seed),
         signals=signals,
         own=(own or Episodes(config.episodes)) if wanted else None,
         episodes=config.episodes,
@@ -117,6 +95,7 @@ def _design(runner: Runner, config: CompareConfig, rows: dict[str, Estimator]) -
         seed=config.seed,
         sketch=Sketch.of(agent.policy.blocks, config.seed),
     )
+    return design, len(fitting.trajectories)
 
 
 def _require_within_limits(config: CompareConfig, length: float, own: Streams | Episodes | None) -> None:
@@ -220,7 +199,8 @@ def _figures(result: xr.Dataset) -> Figures:
 
 def _in_training(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.config
-    episodes = max([batch_episodes(config, checkpoint.episode_length), *config.probe_folds])
+    own = batch_episodes(config, checkpoint.episode_length, checkpoint.estimator or PolicyGradient(folds=1))
+    episodes = max([own, *config.probe_folds])
     return {"folds": config.probe_folds, "episodes": episodes, "replicates": config.probe_replicates}
 
 
@@ -234,4 +214,5 @@ PROBE = Probe(
     training_keys=("probe_replicates", "probe_folds"),
     effort=("replicates", MIN_UNITS),
     pilot_stream="reference",
+    code=own_code,
 )

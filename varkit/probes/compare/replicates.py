@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 from time import perf_counter
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from varkit.core.seeding import stream
-from varkit.episodes.rollout import collect
 from varkit.episodes.streams import Streams
 from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch, Estimator, Needs, Weights, held_out_values, needs_of
@@ -88,18 +87,30 @@ class Replication:
     def __call__(self, order: ReplicateOrder) -> ComparisonSums:
         """The sums over the order's replicates."""
         agent, needs = self.subject.agent, self.needs
-        lagged, held_out = any(x.earlier_batch for x in needs), any(x.held_out for x in needs)
+        previous, held_out = agent.previous_policy or agent.policy, any(x.held_out for x in needs)
+        lagged = any(x.earlier_batch and x.group_size == 1 for x in needs)
         measured = self._sample(order, "measured", agent.policy, self.episodes)
-        earlier = self._sample(
-            order, "earlier", agent.previous_policy or agent.policy, lagged * self.episodes
-        )
+        earlier = self._sample(order, "earlier", previous, lagged * self.episodes)
         fresh = self._sample(order, "held out", agent.policy, held_out * max(1, self.episodes // 8))
         assert measured is not None
+        # Episodes in groups are not independent, so a row that needs them has batches of its own.
+        grouped = {
+            size: tuple(
+                self._sample(order, f"{name} in groups of {size}", policy, wanted * self.episodes, size)
+                for name, policy, wanted in (
+                    ("measured", agent.policy, True),
+                    ("earlier", previous, any(x.earlier_batch and x.group_size == size for x in needs)),
+                )
+            )
+            for size in {x.group_size for x in needs} - {1}
+        }
 
         def replicate(index: int) -> BatchSums:
-            before, beside = (x and _part(x, index, order.replicates) for x in (earlier, fresh))
-            batch = _part(measured, index, order.replicates)
-            return self._replicate(batch, before, beside, (order.group, order.first + index))
+            def part(pool: Batch | None) -> Any:
+                return pool and _part(pool, index, order.replicates)
+
+            pairs = {size: tuple(map(part, x)) for size, x in ({1: (measured, earlier)} | grouped).items()}
+            return self._replicate(pairs, part(fresh), (order.group, order.first + index))
 
         total = sum(map(replicate, range(1, order.replicates)), start=replicate(0))
         total = replace(total, gradients=total.gradients.compact())
@@ -108,19 +119,25 @@ class Replication:
     def _stream(self, order: ReplicateOrder, name: str) -> np.random.Generator:
         return stream(self.seed, name, order.group, *[order.first] * (order.first > 0))
 
-    def _sample(self, order: ReplicateOrder, name: str, policy: Policy, episodes: int) -> Batch | None:
+    def _sample(
+        self, order: ReplicateOrder, name: str, policy: Policy, episodes: int, group_size: int = 1
+    ) -> Batch | None:
         """That many episodes for each replicate, or None for none."""
         if not episodes:
             return None
-        subject = self.subject
-        data = collect(subject.simulator, policy, episodes * order.replicates, self._stream(order, name))
-        return Batch(data, policy, subject.gamma, self.horizon, subject.threads)
+        batch = self.subject.sample(
+            episodes * order.replicates, self._stream(order, name), policy, group_size
+        )
+        return replace(batch, horizon=self.horizon)
 
     def _own_sums(self, order: ReplicateOrder, measured: Batch) -> OwnSums | None:
         """From the measured episodes, and as many more as give one of the agent's batches a replicate."""
         if (own := self.own) is None:
             return None
         data, rng = measured.trajectories, self._stream(order, "own")
+        if isinstance(own, Episodes) and own.group_size > 1:
+            pool = self.subject.sample(own.episodes_for(order.replicates), rng, group_size=own.group_size)
+            return episode_sums(own, self.signals, replace(pool, horizon=self.horizon), rng, self.sketch)
         missing = own.episodes_for(order.replicates) - len(data.lengths)
         while missing > 0 or not own.fits(data.lengths):
             more = self.subject.sample(missing if missing > 0 else ceil(len(data.lengths) / 2), rng)
@@ -131,8 +148,10 @@ class Replication:
         return episode_sums(own, self.signals, pool, rng, self.sketch)
 
     def _replicate(
-        self, batch: Batch, earlier: Batch | None, fresh: Batch | None, name: tuple[int, int]
+        self, pairs: dict[int, tuple[Batch, ...]], fresh: Batch | None, name: tuple[int, int]
     ) -> BatchSums:
+        """`pairs` holds, for each size of group, the batch to measure and any earlier one."""
+        batch = pairs[1][0]
         data, details = batch.trajectories, []
         unbiased = batch.returns - self.signals.reference(data.observations, data.times)
         rows = [kept([batch.gradient(Weights(unbiased))], self.sketch)]
@@ -142,16 +161,17 @@ class Replication:
         for estimator, needs in zip(self.estimators.values(), self.needs, strict=True):
             # Every row draws the same numbers, so that adding a row changes no other.
             rng, started = stream(self.seed, "fit", *name), perf_counter()
-            if earlier is not None and needs.earlier_batch:
+            own, earlier = pairs[needs.group_size]
+            if needs.earlier_batch:
                 _, estimator = estimator.weigh(earlier, rng)
                 started = perf_counter()
-            weights, fitted = estimator.weigh(batch, rng)
+            weights, fitted = estimator.weigh(own, rng)
             seconds = perf_counter() - started
-            rows.append(kept([batch.gradient(weights)], self.sketch))
+            rows.append(kept([own.gradient(weights)], self.sketch))
             cosine = np.nan
-            if folds and needs.folds and needs.folds > 1:
+            if folds and own is batch and needs.folds and needs.folds > 1:
                 cosine = folds.cosine(weights, needs.folds, stream(self.seed, "folds", *name))
-            error, steps = _held_out_error(batch, weights, fitted, fresh if needs.held_out else None)
+            error, steps = _held_out_error(own, weights, fitted, fresh if needs.held_out else None)
             details.append((seconds, error, steps, np.nan_to_num(cosine), np.isfinite(cosine)))
 
         gradients, norm2 = map(np.concatenate, zip(*rows, strict=True))
@@ -174,5 +194,8 @@ def _held_out_error(
     """The summed squared error of the state baseline on steps that it has not seen, and their number."""
     values = weights.values
     if fresh is not None:
-        batch, values = fresh, held_out_values(fitted, fresh.trajectories)
+        batch, values = (
+            fresh,
+            held_out_values(fitted, fresh.trajectories.observations, fresh.trajectories.times),
+        )
     return (0.0, 0) if values is None else (float(np.square(batch.returns - values).sum()), len(values))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from varkit.config.editions import later_keys
 from varkit.config.env_kwargs import as_typed, storable
 from varkit.config.probes import DecomposeConfig
 from varkit.core.errors import UsageError
@@ -37,9 +38,13 @@ def first_budget(stored: xr.Dataset) -> int:
     return int(stored.attrs["first_budget"])
 
 
+def _settings(stored: xr.Dataset) -> dict[str, Any]:
+    return later_keys(DecomposeConfig) | store.settings_of(stored)
+
+
 def extension_config(stored: xr.Dataset) -> DecomposeConfig:
     """The settings from which an extension starts: the stored ones, less any precision."""
-    budget, before = first_budget(stored), store.settings_of(stored)
+    budget, before = first_budget(stored), _settings(stored)
     kept = {field.name: before[field.name] for field in fields(DecomposeConfig) if field.name in before}
     return replace(DecomposeConfig(**kept), budget=budget, precision=None)
 
@@ -59,7 +64,7 @@ def require_same_design(stored: xr.Dataset, design: Sharding, batch: Batch) -> N
 
 
 def require_extensible(stored: xr.Dataset, settings: dict[str, Any], fingerprint: str) -> None:
-    before = store.settings_of(stored)
+    before = _settings(stored)
     now = settings.get("env_kwargs") or {}
     if missing := {key: x for key, x in (before.get("env_kwargs") or {}).items() if now.get(key) != x}:
         raise UsageError(

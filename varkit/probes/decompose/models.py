@@ -5,12 +5,23 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from varkit.baselines import ActionBaseline, Baseline, NeuralActionBaseline, NeuralBaseline
+from varkit.baselines import (
+    ActionBaseline,
+    AdvantageModel,
+    Baseline,
+    NeuralActionBaseline,
+    NeuralBaseline,
+    Regressor,
+    Steps,
+    TDBaseline,
+)
 from varkit.config.probes import DecomposeConfig
 from varkit.core.memory import row_chunks
 from varkit.episodes.returns import Critic, gae
 from varkit.episodes.truncation import time_limit
 from varkit.estimators import Batch
+from varkit.estimators.frozen import fit_thoroughly
+from varkit.estimators.policy_gradient import action_targets
 from varkit.policies import Policy
 from varkit.probes.fitting import thorough_regressor
 from varkit.probes.subject import Subject
@@ -75,6 +86,7 @@ def fit_models(
     )
 
     lighter, states, actions = thorough_regressor(batch, effort=0.4), [], []
+    advantage = _advantage_model(steps, rng) if config.action_fit == "td" and not action_baseline else None
     for name, signal in zip(SIGNALS, models.signals(batch), strict=True):
         if state_baseline is None and name == "return":
             state: Baseline = value
@@ -84,5 +96,14 @@ def fit_models(
             )
         left = replace(steps, targets=signal - state.predict(steps.observations, steps.times))
         states.append(state)
-        actions.append((action_baseline or NeuralActionBaseline(lighter, timed=aware)).fit(left, rng))
+        actions.append(
+            advantage or (action_baseline or NeuralActionBaseline(lighter, timed=aware)).fit(left, rng)
+        )
     return replace(models, states=tuple(states), actions=tuple(actions))
+
+
+def _advantage_model(steps: Steps, rng: np.random.Generator) -> AdvantageModel:
+    """From the TD errors of a critic of its own. Both signals rise with the action as the advantage does."""
+    regressor = Regressor(hidden=(64, 64), relu=True, steady=True)
+    critic = fit_thoroughly(TDBaseline(NeuralBaseline(regressor, horizon_aware=True)), steps, rng)
+    return fit_thoroughly(phi := AdvantageModel(regressor), action_targets(phi, critic, steps, 0.0), rng)

@@ -199,7 +199,11 @@ def _figures(result: xr.Dataset) -> Figures:
 
 def _in_training(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.config
-    return {"budget": config.probe_budget, "baseline": "mlp" if config.baseline == "mlp" else "horizon"}
+    return {
+        "budget": config.probe_budget,
+        "baseline": "mlp" if config.baseline == "mlp" else "horizon",
+        "action_fit": "td" if "td" in (config.baseline, config.action_baseline) else "signal",
+    }
 
 
 PROBE = Probe(

@@ -5,10 +5,13 @@ import xarray as xr
 
 from varkit.agents.record import Agent
 from varkit.config.changes import Change, change_of
+from varkit.config.estimator_names import read_name
 from varkit.config.probes import TrialConfig
+from varkit.config.settings import TrainConfig
 from varkit.config.validation import checked
 from varkit.core.errors import UsageError
 from varkit.core.progress import log
+from varkit.estimators.own import named_code
 from varkit.probes.protocol import Figures, Probe
 from varkit.probes.runner import Runner
 from varkit.probes.trial.forker import Forker
@@ -74,10 +77,15 @@ def measure(runner: Runner, config: TrialConfig) -> xr.Dataset:
     return result.assign_attrs(attributes | verdict_of(result, forks, label), fork_steps=plan.steps)
 
 
+def _own_code(config: TrialConfig) -> str:
+    names = (str(change_of(x).get("estimator", "")) for x in (*config.settings, *config.candidates))
+    return " ".join(named_code(own) for x in names if x and (own := read_name(x, TrainConfig).own))
+
+
 def _figures(result: xr.Dataset) -> Figures:
     from varkit.probes.trial.figures import figures_of  # Matplotlib is slow to import.
 
     return figures_of(result)
 
 
-PROBE = Probe("trial", TrialConfig, measure, tables, _figures, effort=("budget", 100_000))
+PROBE = Probe("trial", TrialConfig, measure, tables, _figures, effort=("budget", 100_000), code=_own_code)

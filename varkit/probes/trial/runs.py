@@ -9,25 +9,37 @@ import numpy as np
 
 from varkit.agents.record import Agent
 from varkit.config.changes import Change, change_of, text_of
+from varkit.config.estimator_names import KEYS, layer_sizes, read_name
 from varkit.config.probes import TrialConfig
 from varkit.config.settings import FACTORY, TrainConfig
 from varkit.config.validation import checked, label, named_fields
 from varkit.core.errors import RunError, UsageError
 from varkit.core.seeding import stream
-from varkit.episodes.rollout import collect
-from varkit.estimators import Batch, PolicyGradient, build_estimator
-from varkit.estimators.catalog import KEYS, layer_sizes
+from varkit.estimators import Estimator, PolicyGradient, build_estimator
+from varkit.estimators.catalog import own_estimator
+from varkit.estimators.own import made_estimator
 from varkit.estimators.unused import Unused, require_used, unused_by_estimator
 from varkit.policies import MLPPolicy
 from varkit.probes.trial.knobs import KNOBS, Knob
 from varkit.simulators import EnvSpec, Simulator
-from varkit.simulators.protocol import baseline_horizon
-from varkit.updates import Iterate, batch_episodes, build_rule, iterates
+from varkit.updates import Iterate, batch_episodes, build_rule, iterates, sample_batch
 from varkit.updates.catalog import RULE_KEYS, learning_rate_of, unused_by_rule
 from varkit.updates.forks import Log, Trained
 
-CHANGEABLE = tuple(x for x in ("algo", "batch_steps", "gamma", *RULE_KEYS, *KEYS) if x != "linear_last_layer")
-KEEP_FITS = ("folds", "same_batch", "gae_lambda", "standardize", "scale", "ipg")
+CHANGEABLE = tuple(
+    x for x in ("algo", "batch_steps", "gamma", "estimator", *RULE_KEYS, *KEYS) if x != "linear_last_layer"
+)
+KEEP_FITS = (
+    "folds",
+    "same_batch",
+    "pooled",
+    "gae_lambda",
+    "capg",
+    "trajectory_control",
+    "standardize",
+    "scale",
+    "ipg",
+)
 """The keys of an estimator under which its fitted baselines stay of use."""
 
 
@@ -52,7 +64,7 @@ class RunForker:
         plain = Iterate(**{x.name: getattr(start, x.name) for x in fields(Iterate)})
         forker = cls(
             replace(plain, policy=agent.policy, estimator=agent.estimator),
-            agent.training,
+            replace(agent.training, estimator=None),
             EnvSpec.of(agent.spec, config.horizon),
             {},
         )
@@ -103,7 +115,7 @@ class RunForker:
     def checked(self, change: Change) -> Change:
         if "n_steps" in change:
             raise UsageError("a varkit run's batches are whole episodes: their size is batch_steps")
-        change = named_fields(TrainConfig, change)
+        change = self._spelled_out(named_fields(TrainConfig, change))
         for key, value in change.items():
             if key not in CHANGEABLE:
                 raise UsageError(f"a fork cannot change {key}; it can change {', '.join(CHANGEABLE)}")
@@ -117,9 +129,25 @@ class RunForker:
         build_rule(config)
         return change
 
+    def _spelled_out(self, change: dict[str, Any]) -> dict[str, Any]:
+        """With the keys that a built-in estimator's name stands for in its place."""
+        if "estimator" not in change:
+            return change
+        name = read_name(label(change.pop("estimator")), TrainConfig)
+        folds = change.get("folds", self._config({}).folds)
+        keys = name.over(folds if folds > 1 or "folds" in change else None)
+        if twice := [key for key, x in keys.items() if change.get(key, x) != x]:
+            raise UsageError(f"the estimator sets {twice[0]} already")
+        if name.own:
+            made_estimator(name.own)
+            keys = {"estimator": name.own, **({"capg": False} if self._config({}).capg else {})} | keys
+        return change | keys
+
     def batch_steps(self, change: Change) -> int:
-        length = self.start.episode_length
-        return round(batch_episodes(self._config(change), length) * length)
+        length, config = self.start.episode_length, self._config(change)
+        return round(
+            batch_episodes(config, length, own_estimator(config) or build_estimator(config)) * length
+        )
 
     def side_by_side(self, simulator: Simulator) -> int:
         return 2
@@ -134,7 +162,10 @@ class RunForker:
         if config.algo != self.trained_with.algo:
             last = replace(last, rule_state={})
         following = iterates(config, build_rule(config), simulator, last, 1)
-        while last.steps + batch_episodes(config, last.episode_length) * last.episode_length / 2 < steps:
+        while (
+            last.steps + batch_episodes(config, last.episode_length, last.estimator) * last.episode_length / 2
+            < steps
+        ):
             try:
                 iterate, record = next(following)
             except (RunError, UsageError):  # Such as a spread that has collapsed.
@@ -148,19 +179,18 @@ class RunForker:
             last = iterate
         return Trained(last.policy, log)
 
-    def _estimator(self, config: TrainConfig, simulator: Simulator) -> PolicyGradient:
-        """It keeps the run's fits where it can. A new baseline is first fitted on a spare batch."""
-        old, new = self.start.estimator, build_estimator(config)
-        assert isinstance(old, PolicyGradient)
-        if all(getattr(config, x) == getattr(self.trained_with, x) for x in KEYS if x not in KEEP_FITS):
+    def _estimator(self, config: TrainConfig, simulator: Simulator) -> Estimator:
+        """It keeps the run's fits where it can. Any other is first fitted on a spare batch."""
+        old, new = self.start.estimator, own_estimator(config) or build_estimator(config)
+        changed = {x for x in KEYS if getattr(config, x) != getattr(self.trained_with, x)} - set(KEEP_FITS)
+        if isinstance(old, PolicyGradient) and isinstance(new, PolicyGradient) and not config.estimator:
             count = len(new.fitted)
-            return replace(
-                new, fitted=(old.fitted * count)[:count], fitted_actions=(old.fitted_actions * count)[:count]
-            )
-        policy, rng = self.start.policy, stream(config.seed, "first fit")
-        data = collect(simulator, policy, batch_episodes(config, self.start.episode_length), rng)
-        horizon = baseline_horizon(simulator, self.start.episode_length)
-        return new.weigh(Batch(data, policy, config.gamma, horizon), rng)[1]
+            if changed <= {"action_baseline"}:
+                new = replace(new, fitted=(old.fitted * count)[:count])
+            if not changed:
+                return replace(new, fitted_actions=(old.fitted_actions * count)[:count], earlier=old.earlier)
+        rng = stream(config.seed, "first fit")
+        return new.weigh(sample_batch(config, simulator, replace(self.start, estimator=new), rng), rng)[1]
 
     def code(self, change: Change, steps: int) -> str:
         config = self._config(change)

@@ -1,0 +1,164 @@
+"""The estimators that a comparison measures, and the first fit of those that need one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import joblib
+
+from varkit.agents.record import Agent
+from varkit.baselines import AdvantageModel, Baseline, TDBaseline
+from varkit.config.estimator_names import GROUP_BASELINES, Name, read_name
+from varkit.config.probes import CompareConfig
+from varkit.config.settings import TrainConfig
+from varkit.core.errors import UsageError
+from varkit.core.seeding import stream
+from varkit.estimators import Batch, Estimator, PolicyGradient, needs_of
+from varkit.estimators.catalog import VALUE_FUNCTIONS, estimator_of
+from varkit.estimators.frozen import FixedCritic, Frozen, fit_thoroughly, with_fitted_actions
+from varkit.estimators.own import named_code
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    estimator: Estimator
+    fit_state: bool = False
+    """Whether its state baseline is first fitted thoroughly, on episodes that are never measured."""
+    fit_action: bool = False
+    frozen: bool = False
+    bootstrap: bool = False
+
+
+def names_of(config: CompareConfig, strict: bool = True) -> dict[str, Name]:
+    return {name: read_name(name, TrainConfig, strict, agent=True) for name in config.estimators}
+
+
+def require_names(config: CompareConfig) -> None:
+    """Refuse what no agent could be measured with."""
+    for name in names_of(config).values():
+        estimator_of(name)
+        _require_consistent(name)
+
+
+def own_code(config: Any) -> str:
+    """What tells the estimators that a probe's config names, as module:Class, from edited ones."""
+    names = names_of(config, strict=False).values() if isinstance(config, CompareConfig) else ()
+    return " ".join(named_code(name.own) for name in names if name.own)
+
+
+def _is_beside_k(name: Name) -> bool:
+    """Whether it takes the baseline of the rows K=..., so as to differ from those in its own parts alone."""
+    modifies = (
+        name.keys.keys() & {"pooled", "capg"} or name.keys.get("action_baseline") == "td" or name.of_agent
+    )
+    return bool(modifies) and not name.own and "baseline" not in name.keys and "standard" not in name.of_agent
+
+
+def rows_of(
+    agent: Agent, config: CompareConfig, gae_lambda: float, own: Mapping[str, Estimator]
+) -> dict[str, Row]:
+    """The standard rows use plain returns and no standardising, so that only the fitting differs."""
+    if config.baseline in ("leave-one-out", *GROUP_BASELINES):
+        instead = "give baseline = time, or " * (config.baseline == "leave-one-out")
+        raise UsageError(f"{config.baseline} has no K: {instead}add it as a row with estimators")
+    if config.baseline is None and agent.estimator is not None:
+        baseline = agent.estimator.fitted[0]
+    else:
+        baseline = _built_in(Name({"baseline": config.baseline or "linear"})).baseline
+    fit = config.baseline == "td"
+    rows = {"none": Row(PolicyGradient(folds=1))}
+    if config.same_batch:
+        rows["same-batch"] = Row(PolicyGradient(baseline, same_batch=True), fit)
+    rows |= {f"K={k}": Row(PolicyGradient(baseline, k), fit) for k in sorted(set(config.folds))}
+    named = {label: _row(x, agent, gae_lambda, baseline, fit) for label, x in names_of(config).items()}
+    for label, row in [*named.items(), *((label, Row(x)) for label, x in own.items())]:
+        if label in rows and (label in own or label != "none"):
+            raise UsageError(f"two rows are named {label!r}")
+        if not callable(getattr(row.estimator, "weigh", None)):
+            raise UsageError(
+                f"{label!r} is not an Estimator; for a Baseline, pass varkit.PolicyGradient(baseline)"
+            )
+        rows.setdefault(label, row)
+    for label, row in rows.items():
+        needs = needs_of(row.estimator)
+        if not row.frozen and needs.episodes > config.episodes:
+            raise UsageError(
+                f"{label} needs at least {needs.episodes} episodes in a batch, but episodes is "
+                f"{config.episodes}"
+            )
+        if config.episodes % needs.group_size:
+            raise UsageError(
+                f"{label} takes groups of {needs.group_size}, which do not divide {config.episodes} episodes"
+            )
+    return rows
+
+
+def _built_in(name: Name, **start: Any) -> PolicyGradient:
+    estimator = estimator_of(name, start=start)
+    assert isinstance(estimator, PolicyGradient)
+    return estimator
+
+
+def _row(name: Name, agent: Agent, gae_lambda: float, beside: Baseline, fit_beside: bool) -> Row:
+    if name.own:
+        return Row(estimator_of(name))
+    _require_consistent(name)
+    standard, frozen = "standard" in name.of_agent, bool(name.of_agent - {"gae"})
+    estimator = _built_in(name, **({"gae_lambda": gae_lambda} if standard or "gae" in name.of_agent else {}))
+    fit_state = frozen or isinstance(estimator.baseline, TDBaseline)
+    fit_action = frozen or isinstance(estimator.action_baseline, AdvantageModel)
+    if standard:
+        estimator, fit_state = replace(estimator, baseline=_own_critic(agent)), False
+    elif _is_beside_k(name):
+        estimator, fit_state = replace(estimator, baseline=beside), fit_beside or frozen
+    return Row(estimator, fit_state, fit_action, frozen, standard and agent.bootstrap)
+
+
+def _require_consistent(name: Name) -> None:
+    if "standard" in name.of_agent and "baseline" in name.keys:
+        raise UsageError(
+            f"standard has the agent's own critic, so it cannot have {name.keys['baseline']} too"
+        )
+    if name.of_agent and name.keys.get("baseline") in GROUP_BASELINES:
+        raise UsageError(
+            f"{name.keys['baseline']} fits nothing, and takes whole returns: leave out {min(name.of_agent)}"
+        )
+    if "gae" in name.of_agent and "gae_lambda" in name.keys:
+        raise UsageError("gae stands for the agent's lambda, so gae_lambda cannot go with it")
+    paced = {
+        "folds",
+        "same_batch",
+        "pooled",
+        "baseline_updates",
+        "baseline_epochs",
+        "baseline_minibatch",
+        "baseline_rate",
+    }
+    if name.of_agent - {"gae"} and (keys := paced & name.keys.keys()):
+        raise UsageError(f"{min(keys)} would have no effect: a frozen baseline is fitted once, beforehand")
+
+
+def _own_critic(agent: Agent) -> Baseline:
+    if agent.critic:
+        return FixedCritic(agent.critic)
+    if agent.estimator and agent.training and agent.training.baseline in VALUE_FUNCTIONS:
+        return agent.estimator.fitted[0]
+    raise UsageError(f"the standard estimator needs the agent's own critic, and {agent.name} has none")
+
+
+def first_fitted(rows: Mapping[str, Row], fitting: Batch, seed: int) -> dict[str, Estimator]:
+    """Every fit draws the same numbers, so adding a row changes no other, and equal baselines share a fit."""
+    estimators, states = {}, {}
+    for label, row in rows.items():
+        estimator = row.estimator
+        if isinstance(estimator, PolicyGradient):
+            if row.fit_state:
+                if (key := joblib.hash(estimator.baseline)) not in states:
+                    states[key] = fit_thoroughly(estimator.baseline, fitting.steps, stream(seed, "first fit"))
+                estimator = replace(estimator, baseline=states[key])
+            if row.fit_action:
+                estimator = with_fitted_actions(estimator, fitting, stream(seed, "first action fit"))
+            if row.frozen:
+                estimator = Frozen(estimator, row.bootstrap)
+        estimators[label] = estimator
+    return estimators
