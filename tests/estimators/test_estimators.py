@@ -20,7 +20,7 @@ from varkit.estimators import Batch, PolicyGradient, Weights, named_estimator
 from varkit.problems import lqg, tabular
 
 PROBLEMS = {"tabular": tabular(), "lqg": lqg()}
-BASELINES = [name for name in get_args(BaselineName) if name != "none"]
+BASELINES = [name for name in get_args(BaselineName) if name not in ("none", *GROUP_BASELINES)]
 QUICK = "baseline_updates=3,baseline_rate=0.1,baseline_minibatch=32"
 
 
