@@ -1,6 +1,8 @@
 """The probes of a training run. They draw from their own streams, so the training is the same without."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,8 @@ from varkit.core.seeding import draw_seeds, stream
 from varkit.probes.journal import journals_beside
 from varkit.probes.protocol import Probe
 from varkit.probes.runner import Site, run
-from varkit.results import store
+from varkit.results import series, store
+from varkit.results.growing import grown
 from varkit.runs.folder import probe_path, whole_result
 from varkit.simulators import EnvSpec
 
@@ -40,6 +43,11 @@ def probed_agent(checkpoint: Checkpoint, name: str, env: EnvSpec) -> Agent:
     return replace(checkpoint.agent(name, env), critic=None)
 
 
+def _in_run(kind: str, results: Mapping[int, xr.Dataset]) -> xr.Dataset:
+    steps = sum(int(x.attrs["simulator_steps"]) for x in results.values())
+    return series.with_probes(xr.Dataset(), {kind: results}).assign_attrs(simulator_steps=steps)
+
+
 @dataclass
 class RunProbes:
     probes: list[Probe[Any]]
@@ -47,6 +55,15 @@ class RunProbes:
     progress: Progress
     results: dict[str, dict[int, xr.Dataset]] = field(default_factory=dict)
     """By probe, then by iteration."""
+    _joined: dict[str, xr.Dataset] = field(default_factory=dict)
+
+    def joined(self) -> list[xr.Dataset]:
+        """Each probe's estimates as a run holds them, with the steps that they took."""
+        for kind, results in self.results.items():
+            if results:
+                join = partial(_in_run, kind)
+                self._joined[kind] = grown(self._joined.get(kind), results, join, "probe_iteration")
+        return list(self._joined.values())
 
     def catch_up(self, last: Checkpoint, folder: Path) -> None:
         """Read, or measure again, all that was due before `last`."""

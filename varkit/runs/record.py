@@ -1,6 +1,6 @@
 """What a run records: its settings, its dataset and its table."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from varkit.agents.checkpoint import Checkpoint
 from varkit.config.settings import TrainConfig, as_json
 from varkit.config.validation import field_name
 from varkit.estimators import Estimator
-from varkit.results import series, store
+from varkit.results import store
 from varkit.results.formatting import number
 from varkit.results.tables import Table
 from varkit.runs.unused import replaced_by_estimator
@@ -29,17 +29,18 @@ def recorded_settings(config: TrainConfig, own_estimator: Estimator | None) -> d
 
 
 def run_dataset(
-    last: Checkpoint, settings: dict[str, Any], probed: Mapping[str, Mapping[int, xr.Dataset]], simulator: str
+    last: Checkpoint, settings: dict[str, Any], probed: Sequence[xr.Dataset], simulator: str
 ) -> xr.Dataset:
-    """The run up to `last`, with each probe's results by iteration."""
+    """The run up to `last`, with each probe's estimates along `probe_iteration`."""
     variables = {}
     for name, (long_name, units) in RECORDS.items():
         values = last.history[name].astype(np.int64 if name in COUNTS else np.float64)
         variables[name] = ("iteration", values, {"long_name": long_name, "units": units})
     run = xr.Dataset(variables, {"iteration": np.arange(1, last.iteration + 1)})
     run["line_search"].attrs |= {"flag_values": np.arange(len(OUTCOMES)), "flag_meanings": " ".join(OUTCOMES)}
-    run = series.with_probes(run, probed)
-    steps = sum(int(x.attrs["simulator_steps"]) for results in probed.values() for x in results.values())
+    for estimates in probed:
+        run = run.merge(estimates, join="outer", compat="no_conflicts")
+    steps = sum(int(x.attrs["simulator_steps"]) for x in probed)
     complete = int(last.iteration == last.config.iterations)
     run.attrs = store.attributes(
         "train", settings, last.steps + steps, complete=complete, simulator=simulator

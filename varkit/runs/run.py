@@ -89,8 +89,8 @@ def train(
                     write_checkpoint(checkpoint, path)
                 probes.measure(checkpoint, folder)
                 if folder and checkpoint.iteration:
-                    store.save(run_dataset(checkpoint, settings, probes.results, kind), folder / "run.nc")
-    return run_dataset(checkpoint, settings, probes.results, kind)
+                    store.save(run_dataset(checkpoint, settings, probes.joined(), kind), folder / "run.nc")
+    return run_dataset(checkpoint, settings, probes.joined(), kind)
 
 
 def _unpacked(options: dict[str, Any]) -> tuple[dict[str, Any], EnvSpec | None]:
