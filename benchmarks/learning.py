@@ -1,64 +1,131 @@
-"""Whether the trainer learns: with its defaults, and with each estimator."""
+"""What the trainer reaches with its defaults, beside Tianshou's published TRPO and sb3-contrib's run here.
+
+Every run has one core. sb3-contrib gets varkit's settings, as far as it has them, with `VecNormalize`.
+"""
 
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
+from math import log
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import get_args
+from time import process_time
+from typing import Any
 
-import xarray as xr
+import numpy as np
+from stable_baselines3.common.vec_env import VecNormalize
 
 import varkit
-from varkit.config.estimator_names import BaselineName
-from varkit.results.formatting import number
+from benchmarks.keeping import Job, digest
+from benchmarks.peer import Setup, lean
+from benchmarks.tools import chosen, seconds, trained_folder
+from varkit.config.settings import as_json
+from varkit.estimators import build_estimator
+from varkit.results.formatting import number, show
 from varkit.results.tables import Table
+from varkit.stats.seeds import bootstrap
 
-LAST = 5
-"""The iterations over which a final return is averaged."""
-ESTIMATORS = {name: {"baseline": name} for name in get_args(BaselineName)} | {
-    "same-batch": {"same_batch": True},
-    "action": {"action_baseline": "full"},
-    "q-prop": {"action_baseline": "q-prop"},
-    "ipg, fixed lambda": {"action_baseline": "q-prop", "ipg": True, "standardize": False, "scale": 0.5},
-    "ipg, standardised": {"action_baseline": "q-prop", "ipg": True},
-}
-
-
-def _final(study: xr.Dataset) -> xr.DataArray:
-    """The return in the last iterations before a million steps."""
-    early = study["episode_return"].where(study["steps"] <= 1e6)
-    return early.where(early.count("iteration") - early["iteration"] < LAST).mean("iteration")
+TIANSHOU = {"Hopper-v5": 2046, "HalfCheetah-v5": 4471, "Walker2d-v5": 3827, "Ant-v5": 2867}
+"""Its TRPO after at most a million steps on the v3 tasks: the best point of the mean curve of 10 seeds."""
+STEPS, SPANS = 1_000_000, 20
+SEEDS, PEER_SEEDS = range(5), range(1)
+"""The defaults were chosen on seeds from 100."""
+PEER_STREAMS = 16
+TIMED_STEPS = 24_000
 
 
-def defaults(folder: Path) -> Table:
-    grid = {"folds": [1, 4], "seed": [0, 1, 2]}
-    mujoco = varkit.sweep({"grid": {"env": ["Hopper-v5", "HalfCheetah-v5"]} | grid}, folder / "mujoco")
-    cart = varkit.sweep({"iterations": 20, "grid": {"env": ["CartPole-v1"]} | grid}, folder / "cart")
+def _curve(ends: np.ndarray, lengths: np.ndarray, returns: np.ndarray) -> list[float]:
+    """The mean return in each of `SPANS` equal spans of the steps, over episodes or batches' means."""
+    spans, kept = (ends - 1) * SPANS // STEPS, ends <= STEPS
+    sums, counts = (np.bincount(spans[kept], x[kept], SPANS) for x in (returns * lengths, lengths))
+    return (sums / counts).tolist()
+
+
+def _ours(keep: Path, env: str, seed: int) -> dict[str, Any]:
+    run = varkit.train(env=env, seed=seed, threads=1, out=trained_folder(keep, env, seed))
+    return {"curve": _curve(*(run[x].values for x in ("steps", "episodes", "episode_return")))}
+
+
+def _peer(env: str, streams: int) -> Setup:
+    config = varkit.TrainConfig()
+    critic_steps = config.baseline_updates * config.baseline_minibatch
+    settings = {
+        "n_steps": config.batch_steps // streams,
+        "batch_size": config.baseline_minibatch,
+        "n_critic_updates": round(critic_steps / config.batch_steps),
+        "learning_rate": config.baseline_rate,
+        "gamma": config.gamma,
+        "gae_lambda": build_estimator(config).gae_lambda,
+        "target_kl": config.max_kl,
+        "cg_max_steps": config.cg_steps,
+        "cg_damping": config.cg_damping,
+        "policy_kwargs": {
+            "net_arch": {"pi": list(config.policy_sizes), "vf": list(config.baseline_sizes)},
+            "log_std_init": log(config.initial_std),
+        },
+    }
+    return Setup("trpo", env, streams, settings, normalize=True)
+
+
+def _theirs(env: str, seed: int) -> dict[str, Any]:
+    episodes = []
+
+    def record(local: dict[str, Any], _: dict[str, Any]) -> bool:
+        ended = [x["episode"] for x in local["infos"] if "episode" in x]
+        episodes.extend((model.num_timesteps, 1, x["r"]) for x in ended)
+        return True
+
+    with lean():
+        model = _peer(env, PEER_STREAMS).new(seed)
+        assert isinstance(model.env, VecNormalize)
+        model.learn(STEPS, record)
+    ends, counts, returns = np.transpose(episodes)
+    return {"curve": _curve(ends.astype(int), counts, returns)}
+
+
+def _returns(keep: Path, tasks: list[str]) -> Table:
+    name = digest(as_json(varkit.TrainConfig()))
+    jobs = {
+        (side, env, seed): Job(keep / f"learning/{name}/{side}-{env}-{seed}.json", partial(work, env, seed))
+        for side, work, seeds in (("varkit", partial(_ours, keep), SEEDS), ("peer", _theirs, PEER_SEEDS))
+        for seed in seeds
+        for env in tasks
+    }
+    with varkit.workers() as mapper:
+        results = dict(zip(jobs, mapper(Job.result, list(jobs.values())), strict=True))
     rows = []
-    for final in (x for task in (*_final(mujoco), *_final(cart)) for x in task):
-        env, median = final["env"].item(), float(final.median())
-        name, each = f"{env}, K={final['folds'].item()}", ", ".join(map(number, final.values))
-        rows.append([name, each, number(median)])
-    title = "Return with the defaults after a million steps; on CartPole-v1, after 20 iterations"
-    return Table(title, ["Task", "Seeds 0 to 2", "Median"], rows)
+    for env in tasks:
+        ours, theirs = (
+            np.array([x["curve"] for key, x in results.items() if key[:2] == (side, env)]) for side in ("varkit", "peer")
+        )
+        half, whole = (bootstrap(ours[:, end - 2 : end].mean(axis=1), partial(np.mean, axis=-1)) for end in (SPANS // 2, SPANS))
+        best = [number(np.nanmax(x.mean(axis=0))) for x in (ours, theirs)]
+        rows.append([env, show(half), show(whole), *best, number(TIANSHOU[env])])
+    header = ["Task", "400,000 to 500,000 steps", "900,000 to a million", "Best point", "sb3-contrib's", "Tianshou's"]
+    return Table(f"Return with the defaults: {len(SEEDS)} seeds, and {len(PEER_SEEDS)} of sb3-contrib", header, rows)
 
 
-def estimators(folder: Path) -> Table:
-    cells = [{"name": name} | keys for name, keys in ESTIMATORS.items()]
-    study = varkit.sweep(
-        {"env": "HalfCheetah-v5", "folds": 4, "iterations": 25, "cells": cells}, folder / "estimators"
-    )
-    first, last = study["episode_return"].isel(iteration=0).values, _final(study).values
-    rows = [[name, number(a), number(b)] for name, a, b in zip(ESTIMATORS, first, last, strict=True)]
-    return Table(
-        "HalfCheetah-v5 with each estimator, one seed",
-        ["Estimator", "First return", "After 200,000 steps"],
-        rows,
-    )
+def _times(keep: Path, tasks: list[str]) -> Table:
+    """varkit's whole run, on all cores. sb3-contrib's pace does not depend on its policy, so it runs a part."""
+    rows = []
+    for env in tasks:
+        runs = []
+        ours = seconds(lambda: runs.append(varkit.train(env=env)))  # noqa: B023
+        steps, paces = int(runs[0]["steps"][-1]), []
+        side_by_side = round(float(runs[0]["episodes"].median()))
+        for streams in side_by_side, PEER_STREAMS:
+            with lean():
+                model = _peer(env, streams).new()
+                paces.append(seconds(partial(model.learn, TIMED_STEPS)) / model.num_timesteps)
+        ratios = [f"{pace * steps / ours:.1f} times" for pace in paces]
+        rows.append([env, f"{ours * STEPS / steps:.0f} s", f"{ratios[0]} ({side_by_side} streams)", ratios[1]])
+    header = ["Task", "A million steps", "sb3-contrib, as many side by side", f"With {PEER_STREAMS} streams"]
+    return Table("Time with the defaults", header, rows)
 
 
 def run(options: Namespace) -> Iterator[Table]:
+    parts, asked = chosen(options.parts, ["returns", "times"]), chosen(options.cases, list(TIANSHOU))
     with TemporaryDirectory() as scratch:
-        folder = (options.keep or Path(scratch)) / "learning"
-        yield defaults(folder)
-        yield estimators(folder)
+        for name, table in ("returns", _returns), ("times", _times):
+            if name in parts:
+                yield table(options.keep or Path(scratch), [x for x in TIANSHOU if x in asked])
