@@ -1,6 +1,7 @@
 """Studies that reproduce two papers through varkit's public interface.
 
-Each is a TOML file and a module with `measure`, which gives a small result, and `draw`, which draws it.
+Each is a module with `measure`, which gives a small result, and `draw`, which draws it. Its runs are set out
+in a TOML file.
 """
 
-NAMES = ("lqg_by_time", "ipg", "kfold_variance", "kfold_kl", "mirage", "kfold_tables")
+NAMES = ("lqg_by_time", "estimators", "ipg", "kfold_variance", "kfold_kl", "mirage", "kfold_tables")

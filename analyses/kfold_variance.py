@@ -14,7 +14,7 @@ ROWS = {"same-batch": "same_batch=true"} | {f"K={k}": f"folds={k}" for k in FOLD
 BASELINES = {
     "light": "the paper's baseline: 10 Adam steps of 50, carried on from the run",
     "well": "the paper's network, fitted from scratch: 200 Adam steps of 128",
-    "linear": "varkit's default, linear baseline",
+    "linear": "the linear baseline",
 }
 COLUMNS = ["variance", "bias2", "slope", "baseline_error"]
 

@@ -12,6 +12,7 @@ OTHERS = (
     "coverage",
     "long_run",
     "learning",
+    "variance",
     "commands",
     "agents",
     "own_batch",
@@ -32,6 +33,7 @@ def main() -> None:
         nargs="+",
         help="Of advice: agents, advice, judge, rivals, table. Of forks: curves, null, speed. "
         "Of long_run: long, short. "
+        "Of learning: returns, times. "
         "Of speed: trpo-hopper, variants-cheetah and the other keys of its PARTS. "
         "Of scaling: train-batch, sweep and the other keys of FEATURES in features.py. "
         "Of large: wide, actions, observations, compare, time-bins, folds, module, norms. Default: all.",

@@ -5,25 +5,28 @@ Every run has one core. sb3-contrib gets varkit's settings, as far as it has the
 
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from math import log
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import process_time
+from time import perf_counter
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecNormalize
 
 import varkit
 from benchmarks.keeping import Job, digest
 from benchmarks.peer import Setup, lean
-from benchmarks.tools import chosen, seconds, trained_folder
-from varkit.config.settings import as_json
+from benchmarks.tools import chosen, seconds
+from benchmarks.trained import trained_run
+from varkit.config.settings import as_json, kl_limit
 from varkit.estimators import build_estimator
 from varkit.results.formatting import number, show
 from varkit.results.tables import Table
+from varkit.simulators import make_simulator
 from varkit.stats.seeds import bootstrap
+from varkit.updates.loop import first_std
 
 TIANSHOU = {"Hopper-v5": 2046, "HalfCheetah-v5": 4471, "Walker2d-v5": 3827, "Ant-v5": 2867}
 """Its TRPO after at most a million steps on the v3 tasks: the best point of the mean curve of 10 seeds."""
@@ -42,12 +45,14 @@ def _curve(ends: np.ndarray, lengths: np.ndarray, returns: np.ndarray) -> list[f
 
 
 def _ours(keep: Path, env: str, seed: int) -> dict[str, Any]:
-    run = varkit.train(env=env, seed=seed, threads=1, out=trained_folder(keep, env, seed))
+    run, _ = trained_run(env, seed, keep, threads=1)
     return {"curve": _curve(*(run[x].values for x in ("steps", "episodes", "episode_return")))}
 
 
 def _peer(env: str, streams: int) -> Setup:
     config = varkit.TrainConfig()
+    with closing(make_simulator(env)) as simulator:
+        std = first_std(config, simulator.action_space.shape[0])
     critic_steps = config.baseline_updates * config.baseline_minibatch
     settings = {
         "n_steps": config.batch_steps // streams,
@@ -61,23 +66,24 @@ def _peer(env: str, streams: int) -> Setup:
         "cg_damping": config.cg_damping,
         "policy_kwargs": {
             "net_arch": {"pi": list(config.policy_sizes), "vf": list(config.baseline_sizes)},
-            "log_std_init": log(config.initial_std),
+            "log_std_init": log(std),
         },
     }
     return Setup("trpo", env, streams, settings, normalize=True)
 
 
 def _theirs(env: str, seed: int) -> dict[str, Any]:
-    episodes = []
+    episodes, config = [], varkit.TrainConfig()
 
     def record(local: dict[str, Any], _: dict[str, Any]) -> bool:
         ended = [x["episode"] for x in local["infos"] if "episode" in x]
         episodes.extend((model.num_timesteps, 1, x["r"]) for x in ended)
+        done = min(model.num_timesteps // config.batch_steps, config.iterations - 1)
+        model.target_kl = kl_limit(config.max_kl, config.final_kl, config.iterations, done)
         return True
 
     with lean():
         model = _peer(env, PEER_STREAMS).new(seed)
-        assert isinstance(model.env, VecNormalize)
         model.learn(STEPS, record)
     ends, counts, returns = np.transpose(episodes)
     return {"curve": _curve(ends.astype(int), counts, returns)}
@@ -96,29 +102,43 @@ def _returns(keep: Path, tasks: list[str]) -> Table:
     rows = []
     for env in tasks:
         ours, theirs = (
-            np.array([x["curve"] for key, x in results.items() if key[:2] == (side, env)]) for side in ("varkit", "peer")
+            np.array([x["curve"] for key, x in results.items() if key[:2] == (side, env)])
+            for side in ("varkit", "peer")
         )
-        half, whole = (bootstrap(ours[:, end - 2 : end].mean(axis=1), partial(np.mean, axis=-1)) for end in (SPANS // 2, SPANS))
+        half, whole = (
+            bootstrap(ours[:, end - 2 : end].mean(axis=1), partial(np.mean, axis=-1))
+            for end in (SPANS // 2, SPANS)
+        )
         best = [number(np.nanmax(x.mean(axis=0))) for x in (ours, theirs)]
         rows.append([env, show(half), show(whole), *best, number(TIANSHOU[env])])
-    header = ["Task", "400,000 to 500,000 steps", "900,000 to a million", "Best point", "sb3-contrib's", "Tianshou's"]
-    return Table(f"Return with the defaults: {len(SEEDS)} seeds, and {len(PEER_SEEDS)} of sb3-contrib", header, rows)
+    header = [
+        "Task",
+        "400,000 to 500,000 steps",
+        "900,000 to a million",
+        "Best point",
+        "sb3-contrib's",
+        "Tianshou's",
+    ]
+    return Table(
+        f"Return with the defaults: {len(SEEDS)} seeds, and {len(PEER_SEEDS)} of sb3-contrib", header, rows
+    )
 
 
 def _times(keep: Path, tasks: list[str]) -> Table:
-    """varkit's whole run, on all cores. sb3-contrib's pace does not depend on its policy, so it runs a part."""
+    """varkit's whole run, on all cores. sb3-contrib's pace hardly changes, so it runs a part."""
     rows = []
     for env in tasks:
-        runs = []
-        ours = seconds(lambda: runs.append(varkit.train(env=env)))  # noqa: B023
-        steps, paces = int(runs[0]["steps"][-1]), []
-        side_by_side = round(float(runs[0]["episodes"].median()))
+        started, run = perf_counter(), varkit.train(env=env)
+        ours, steps, paces = perf_counter() - started, int(run["steps"][-1]), []
+        side_by_side = round(float(run["episodes"].median()))
         for streams in side_by_side, PEER_STREAMS:
             with lean():
                 model = _peer(env, streams).new()
                 paces.append(seconds(partial(model.learn, TIMED_STEPS)) / model.num_timesteps)
         ratios = [f"{pace * steps / ours:.1f} times" for pace in paces]
-        rows.append([env, f"{ours * STEPS / steps:.0f} s", f"{ratios[0]} ({side_by_side} streams)", ratios[1]])
+        rows.append(
+            [env, f"{ours * STEPS / steps:.0f} s", f"{ratios[0]} ({side_by_side} streams)", ratios[1]]
+        )
     header = ["Task", "A million steps", "sb3-contrib, as many side by side", f"With {PEER_STREAMS} streams"]
     return Table("Time with the defaults", header, rows)
 

@@ -3,12 +3,17 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import xarray as xr
+
 import varkit
 
 
-def trained(env: str, seed: int, keep: Path | None) -> varkit.Agent:
-    """A finished run in `keep`/trained/ENV-SEED is used as it is."""
+def trained_run(env: str, seed: int, keep: Path, threads: int | None = None) -> tuple[xr.Dataset, Path]:
+    """Its record and its folder. A finished run in `keep`/trained/ENV-SEED is used as it is."""
+    folder = keep / "trained" / f"{env}-{seed}"
+    return varkit.train(env=env, seed=seed, threads=threads, out=folder), folder
+
+
+def trained(env: str, seed: int, keep: Path | None, threads: int | None = None) -> varkit.Agent:
     with TemporaryDirectory() as scratch:
-        folder = (keep or Path(scratch)) / "trained" / f"{env}-{seed}"
-        varkit.train(env=env, seed=seed, out=folder)
-        return varkit.load_agent(folder)
+        return varkit.load_agent(trained_run(env, seed, keep or Path(scratch), threads)[1])

@@ -1,15 +1,15 @@
-"""Each estimator's variance over that of the standard one: GAE at the agent's lambda, under its own critic."""
+"""Each estimator's variance over the standard one's: GAE at the agent's lambda, under its own critic."""
 
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
 import varkit
-from benchmarks.tools import Arrays, chosen, needs_agents, repeats, trained_folder
+from benchmarks.tools import Arrays, chosen, needs_agents, repeats
+from benchmarks.trained import trained
 from varkit.results.formatting import number, show
 from varkit.results.tables import Table
 from varkit.stats.estimate import Estimate
@@ -38,12 +38,10 @@ EPISODES, REPLICATES, FIT_STEPS = 4, 60, 300_000
 TITLE = "Variance over that of the standard estimator"
 
 
-def _measure(source: Path | str, keep: Path) -> Arrays:
-    if isinstance(source, str):
-        varkit.train(env=source, threads=1, out=(folder := trained_folder(keep, source, 0)))
-        source = folder
+def _measure(source: Path | str, keep: Path | None) -> Arrays:
+    agent = trained(source, 0, keep, threads=1) if isinstance(source, str) else source
     result = varkit.compare(
-        source, estimators=["standard", *ROWS], folds=(), same_batch=False, gae_lambdas=(), fold_cosine=False,
+        agent, estimators=["standard", *ROWS], folds=(), same_batch=False, gae_lambdas=(), fold_cosine=False,
         episodes=EPISODES, replicates=REPLICATES, fit_steps=FIT_STEPS, threads=1,
     )  # fmt: skip
     against = result.sel(estimator=list(ROWS), versus="standard")
@@ -69,9 +67,8 @@ def run(options: Namespace) -> Iterator[Table]:
         return
     groups = {"published": [options.agents / x for x in PUBLISHED], "trained": list(TRAINED)}
     groups = {name: x for name, x in groups.items() if name in chosen(options.cases, list(groups))}
-    with TemporaryDirectory() as scratch:
-        work = partial(_measure, keep=options.keep or Path(scratch))
-        found = {name: repeats(work, x, options.keep, f"variance/{name}") for name, x in groups.items()}
+    work = partial(_measure, keep=options.keep)
+    found = {name: repeats(work, x, options.keep, f"variance/{name}") for name, x in groups.items()}
     ratios = {name: x["ratio"] for name, x in found.items()}
     if "published" in ratios:
         ratios["published, less A2C's"] = ratios["published"][1:]
@@ -79,11 +76,23 @@ def run(options: Namespace) -> Iterator[Table]:
     rows = [[name, *(show(x[i]) for x in means)] for i, name in enumerate(ROWS)]
     yield Table(f"{TITLE}: geometric means", ["Estimator", *ratios], rows)
     rows = [
-        [agent, show(ratio[ROWS.index("standard,capg")]), show(ratio[ROWS.index(BEST)]), show(bias), number(steps)]
+        [
+            agent,
+            show(ratio[ROWS.index("standard,capg")]),
+            show(ratio[ROWS.index(BEST)]),
+            show(bias),
+            number(steps),
+        ]
         for name, x in found.items()
         for agent, ratio, bias, steps in zip(
             PUBLISHED if name == "published" else TRAINED, x["ratio"], x["bias"], x["fit_steps"], strict=True
         )
     ]
-    header = ["Agent", "standard,capg", BEST, "Its added bias², over the standard variance", "Steps fitted on"]
+    header = [
+        "Agent",
+        "standard,capg",
+        BEST,
+        "Its added bias², over the standard variance",
+        "Steps fitted on",
+    ]
     yield Table("For each agent", header, rows)

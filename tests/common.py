@@ -17,6 +17,7 @@ from varkit.simulators.spaces import bounds_of
 
 SMALL_RUN = {
     "env": "varkit/LQG-v0",
+    "baseline": "linear",
     "folds": 4,
     "iterations": 6,
     "batch_steps": 200,

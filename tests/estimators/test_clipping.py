@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def integral(function, eta, start=-np.inf, stop=np.inf):
     """Of function(a) times the unclipped density."""
     density = stats.norm(eta[0], np.exp(eta[1])).pdf
     ends = np.clip([eta[0] - 25, LOW, HIGH, eta[0] + 25], start, stop)
-    x = np.array([np.linspace(a + 1e-12, b - 1e-12, 2001) for a, b in zip(ends, ends[1:], strict=False)])
+    x = np.array([np.linspace(a + 1e-12, b - 1e-12, 2001) for a, b in pairwise(ends)])
     values = function(x[..., None]) * density(x)[..., None]
     return integrate.simpson(values, x=np.broadcast_to(x[..., None], values.shape), axis=1).sum(axis=0)
 

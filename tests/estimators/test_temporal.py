@@ -28,10 +28,11 @@ def test_a_pooled_fold_is_fitted_on_the_other_folds_and_the_previous_batch(name)
     values = estimator.weigh(earlier, rng())[1].weigh(batch, rng())[0].values
     halves = [batch.trajectories.select(4 * k, 4 * k + 4) for k in range(2)]
     expected = [
-        estimator.baseline.fit(replace(batch, trajectories=Trajectories.join([other, earlier.trajectories])).steps, rng())
-        .predict(own.observations, own.times)
+        estimator.baseline.fit(
+            replace(batch, trajectories=Trajectories.join([other, earlier.trajectories])).steps, rng()
+        ).predict(own.observations, own.times)
         for own, other in (halves, halves[::-1])
-    ]  # fmt: skip
+    ]
     assert values == pytest.approx(np.concatenate(expected))
 
 
@@ -145,9 +146,14 @@ def test_the_standard_row_is_gae_under_the_agents_own_critic(bootstrap):
         problem.policy, "", problem.name, horizon=3, gamma=0.95, gae_lambda=0.5, critic=critic
     )
     table = varkit.compare(
-        replace(agent, bootstrap=bootstrap), estimators=["standard", "td,gae,frozen"], folds=(), same_batch=False,
-        gae_lambdas=(), replicates=400, fit_steps=20_000,
-    )  # fmt: skip
+        replace(agent, bootstrap=bootstrap),
+        estimators=["standard", "td,gae,frozen"],
+        folds=(),
+        same_batch=False,
+        gae_lambdas=(),
+        replicates=400,
+        fit_steps=20_000,
+    )
     truth, mean = problem.gradient(), problem.gradient(critic=critic, gae_lambda=0.5, bootstrap=bootstrap)
     estimate, se = table["bias2"].sel(estimator="standard").values[:2]
     assert abs(estimate - problem.episode_length**2 * np.square(mean - truth).sum()) < 3.5 * se
@@ -158,9 +164,14 @@ def test_the_standard_row_is_gae_under_the_agents_own_critic(bootstrap):
 def test_a_name_with_no_baseline_has_that_of_the_rows_beside_it():
     problem = lqg()
     table = varkit.compare(
-        problem.policy, problem.name, baseline="constant", estimators=["pooled", "constant,pooled", "capg", "linear"],
-        gae_lambdas=(), replicates=30, episodes=8,
-    )["variance"].sel(stat="estimate")  # fmt: skip
+        problem.policy,
+        problem.name,
+        baseline="constant",
+        estimators=["pooled", "constant,pooled", "capg", "linear"],
+        gae_lambdas=(),
+        replicates=30,
+        episodes=8,
+    )["variance"].sel(stat="estimate")
     assert (
         table.sel(estimator="pooled") == table.sel(estimator="constant,pooled") != table.sel(estimator="K=4")
     )

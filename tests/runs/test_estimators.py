@@ -138,9 +138,19 @@ def test_a_run_that_cannot_be_repeated_is_not_resumed(mine):
 
 
 def test_only_an_edit_to_what_the_estimator_uses_stops_a_resume(mine):
-    flags = (
-        "train --env varkit/LQG-v0 --iterations 2 --batch-steps 80 --estimator mine:Running --out run".split()
-    )
+    flags = [
+        "train",
+        "--env",
+        "varkit/LQG-v0",
+        "--iterations",
+        "2",
+        "--batch-steps",
+        "80",
+        "--estimator",
+        "mine:Running",
+        "--out",
+        "run",
+    ]
     assert main(flags) == 0
     edit(mine / "mine.py", "class Picky:", "# A comment\nclass Renamed:")
     edit(mine / "helper.py", "OTHER = 1", "OTHER = 22")
@@ -205,7 +215,13 @@ def test_a_study_crosses_names_and_classes_on_two_workers(mine):
     study = RUN | {
         "gae_lambda": 0.9,
         "grid": grid,
-        "compare": {"replicates": 30, "episodes": 4, "estimators": ["mine:Running"], "gae_lambdas": [], "folds": []},
+        "compare": {
+            "replicates": 30,
+            "episodes": 4,
+            "estimators": ["mine:Running"],
+            "gae_lambdas": [],
+            "folds": [],
+        },
     }
     result = varkit.sweep(study, "study", workers=2)
     assert (result["status"] == "complete").all() and len(set(result["run"].values.ravel())) == 8

@@ -165,8 +165,8 @@ def decompose(
         precision: Stop once the chosen terms' standard errors are this fraction of their values.
         precision_terms: The terms that the precision is for, under the ideal state baseline.
         precision_signal: The signal that the precision is for.
-        action_fit: What the learned action baseline is fitted to: TD errors, or what the state baseline
-            leaves of the signal.
+        action_fit: What the action baseline is fitted to: TD errors, or what the state baseline leaves
+            of the signal.
 
     Returns:
         Estimates along `stat`, such as `variance` by signal, baseline and term.
@@ -297,29 +297,29 @@ def train(
     folds: int = 1,
     same_batch: bool = False,
     average: Literal['gradient', 'parameter', 'parameter-scaled'] = 'gradient',
-    iterations: int = 125,
-    batch_steps: float = 8000,
-    max_kl: float = 0.05,
+    iterations: int = 250,
+    batch_steps: float = 4000,
+    max_kl: float | None = None,
     gamma: float = 0.99,
     gae_lambda: float | None = None,
     horizon: int | None = None,
-    baseline: Literal['none', 'constant', 'time', 'leave-one-out', 'linear', 'mlp', 'horizon', 'optimal', 'td', 'rloo', 'dr-grpo', 'grpo'] = 'linear',
+    baseline: Literal['none', 'constant', 'time', 'leave-one-out', 'linear', 'mlp', 'horizon', 'optimal', 'td', 'rloo', 'dr-grpo', 'grpo'] = 'td',
     action_baseline: Literal['none', 'full', 'q-prop', 'td'] = 'none',
     standardize: bool = True,
     scale: float = 1.0,
     ipg: bool = False,
-    baseline_sizes: Sequence[int] = (32, 32),
-    baseline_updates: int = 40,
+    baseline_sizes: Sequence[int] = (64, 64),
+    baseline_updates: int | None = None,
     baseline_epochs: int | None = None,
-    baseline_minibatch: int = 128,
-    baseline_rate: float = 0.003,
+    baseline_minibatch: int = 256,
+    baseline_rate: float = 0.002,
     policy_sizes: Sequence[int] = (64, 64),
     linear_last_layer: bool = False,
     family: Literal['gaussian', 'state-dependent', 'correlated', 'tanh', 'beta'] = 'gaussian',
-    initial_std: float = 1.0,
+    initial_std: float | None = None,
     normalize_observations: bool = True,
-    cg_steps: int = 10,
-    cg_damping: float = 0.1,
+    cg_steps: int = 20,
+    cg_damping: float = 0.3,
     backtracks: int = 15,
     learning_rate: float | None = None,
     n_epochs: int = 10,
@@ -338,12 +338,13 @@ def train(
     threads: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     pooled: bool = False,
-    capg: bool = False,
+    capg: bool | None = None,
     trajectory_control: bool = False,
     td_lambda: float = 0.8,
     group_size: int = 4,
+    final_kl: float | None = None,
     take_every_step: bool = False,
-    fisher_steps: float | None = None,
+    fisher_steps: float | None = 10000,
 ) -> xr.Dataset:
     """Train a policy by TRPO, TNPG, PPO or A2C with a K-fold baseline.
 
@@ -368,9 +369,10 @@ def train(
         iterations: Policy updates.
         batch_steps: Steps in a batch, on average. A batch is whole episodes, their number fixed before
             sampling.
-        max_kl: The limit on the mean KL divergence of one update.
+        max_kl: The limit on one update's mean KL divergence. Default: 0.15 at the first, falling to
+            0.02.
         gamma: The discount.
-        gae_lambda: GAE's lambda; 1 gives plain returns. Default: 0.95 with a baseline that is a critic,
+        gae_lambda: GAE's lambda; 1 gives plain returns. Default: 0.92 for td, 0.95 for another critic,
             else 1.
         horizon: The most steps in an episode. Default: the environment's time limit.
         baseline: The state baseline; or rloo, dr-grpo or grpo, which compare episodes that share a
@@ -381,7 +383,8 @@ def train(
         scale: A fixed factor on the advantages: IPG's scale.
         ipg: Leave the action baseline's correction out of the scaling, as IPG does. This is biased.
         baseline_sizes: Hidden layers of a neural baseline.
-        baseline_updates: Adam steps in each fit of a neural baseline.
+        baseline_updates: Adam steps in each fit of a neural baseline. Default: one for 20 steps of a
+            batch, from 10 to 400.
         baseline_epochs: Passes over the data in each fit. Takes the place of baseline_updates.
         baseline_minibatch: Samples in each Adam step.
         baseline_rate: Adam's learning rate.
@@ -389,7 +392,8 @@ def train(
         linear_last_layer: No tanh after the last hidden layer of the policy and of the baseline.
         family: The distribution of continuous actions. tanh and beta stay within the bounds; the rest
             are clipped.
-        initial_std: A Gaussian policy's first standard deviation.
+        initial_std: A Gaussian policy's first standard deviation. Default: 1.5 / sqrt(the action's
+            size), up to 1.
         normalize_observations: Standardise the policy's inputs by the statistics of earlier batches.
         cg_steps: Conjugate-gradient steps.
         cg_damping: Added to the diagonal of the Fisher matrix.
@@ -412,11 +416,14 @@ def train(
         threads: Default: all cores. It does not change the numbers.
         env_kwargs: The environment's arguments, as for gymnasium.make. They are stored with the run.
         pooled: Fit each fold's baselines on the previous batch as well.
-        capg: Score the clipped action, which is all that the environment sees.
-        trajectory_control: Subtract the later steps' phi too: the trajectory-wise control variate. It
-            needs the td action baseline.
+        capg: Score the clipped action. Default: yes, unless `estimator` is given or the family is
+            correlated.
+        trajectory_control: The trajectory-wise control variate: subtract the later steps' phi too. It
+            needs action_baseline td.
         td_lambda: The lambda of the returns that the td baseline is fitted to.
         group_size: The episodes that share a start state, for rloo, dr-grpo and grpo.
+        final_kl: The KL limit moves evenly from max_kl to this over the run. A max_kl without it is
+            constant.
         take_every_step: TNPG takes its step even where that passes the KL limit or gains nothing.
         fisher_steps: TRPO and TNPG form the Fisher matrix from at most this many of a batch's steps.
 

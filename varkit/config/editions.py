@@ -58,19 +58,26 @@ ADDED: dict[type, Keys] = {
         "learning_rate": None, "n_epochs": 10, "minibatch": 128, "clip_range": 0.2, "ent_coef": 0.0,
         "max_grad_norm": 0.5, "env_kwargs": None, "family": "gaussian", "take_every_step": False,
         "estimator": None, "pooled": False, "capg": False, "trajectory_control": False, "td_lambda": 0.8,
-        "group_size": 4, "fisher_steps": None,
+        "group_size": 4, "fisher_steps": None, "final_kl": None,
     },
     DecomposeConfig: {"action_fit": "signal"},
     CompareConfig: {"n_steps": None, "n_envs": None, "normalize_advantage": None, "fit_steps": None},
 }  # fmt: skip
 """Each later key, with the value that a config stored without it has."""
 SECOND: dict[type, Keys] = {
-    TrainConfig: {},
+    TrainConfig: {
+        "iterations": 250, "batch_steps": 4000, "max_kl": None, "baseline": "td", "baseline_sizes": [64, 64],
+        "baseline_updates": None, "baseline_minibatch": 256, "baseline_rate": 0.002, "initial_std": None,
+        "cg_steps": 20, "cg_damping": 0.3, "capg": None, "fisher_steps": 10_000,
+    },
     DecomposeConfig: {"action_fit": "td"},
     CompareConfig: {},
 }  # fmt: skip
 """The defaults that the release after 0.1.0 changed."""
-SECOND_PAPER: Keys = {"take_every_step": True}
+SECOND_PAPER: Keys = {
+    "baseline_sizes": [32, 32], "initial_std": 1.0, "cg_steps": 10, "capg": False, "fisher_steps": None,
+    "take_every_step": True,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)

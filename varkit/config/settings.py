@@ -60,20 +60,20 @@ class TrainConfig(KnowsGiven):
     """Fit the baseline on the very batch that it is used on, in place of the folds. This is biased."""
     average: Literal["gradient", "parameter", "parameter-scaled"] = "gradient"
     """How the folds combine. parameter-scaled multiplies each fold's KL limit by K."""
-    iterations: Count = 125
+    iterations: Count = 250
     """Policy updates."""
-    batch_steps: BatchSteps = 8000
+    batch_steps: BatchSteps = 4000
     """Steps in a batch, on average. A batch is whole episodes, their number fixed before sampling."""
-    max_kl: Positive = 0.05
-    """The limit on the mean KL divergence of one update."""
+    max_kl: Positive | None = None
+    """The limit on one update's mean KL divergence. Default: 0.15 at the first, falling to 0.02."""
     gamma: Fraction = 0.99
     """The discount."""
     gae_lambda: Fraction | None = None
-    """GAE's lambda; 1 gives plain returns. Default: 0.95 with a baseline that is a critic, else 1."""
+    """GAE's lambda; 1 gives plain returns. Default: 0.92 for td, 0.95 for another critic, else 1."""
     horizon: Horizon | None = None
     """The most steps in an episode. Default: the environment's time limit."""
 
-    baseline: BaselineName = "linear"
+    baseline: BaselineName = "td"
     """The state baseline; or rloo, dr-grpo or grpo, which compare episodes that share a start state."""
     action_baseline: Literal["none", "full", "q-prop", "td"] = "none"
     """Adds phi(s, a): full is reparameterised, q-prop linearised, and td fitted to TD errors."""
@@ -83,15 +83,15 @@ class TrainConfig(KnowsGiven):
     """A fixed factor on the advantages: IPG's scale."""
     ipg: bool = False
     """Leave the action baseline's correction out of the scaling, as IPG does. This is biased."""
-    baseline_sizes: Sizes = (32, 32)
+    baseline_sizes: Sizes = (64, 64)
     """Hidden layers of a neural baseline."""
-    baseline_updates: Count = 40
-    """Adam steps in each fit of a neural baseline."""
+    baseline_updates: Count | None = None
+    """Adam steps in each fit of a neural baseline. Default: one for 20 steps of a batch, from 10 to 400."""
     baseline_epochs: Count | None = None
     """Passes over the data in each fit. Takes the place of baseline_updates."""
-    baseline_minibatch: Count = 128
+    baseline_minibatch: Count = 256
     """Samples in each Adam step."""
-    baseline_rate: Positive = 0.003
+    baseline_rate: Positive = 0.002
     """Adam's learning rate."""
 
     policy_sizes: Sizes = (64, 64)
@@ -100,13 +100,13 @@ class TrainConfig(KnowsGiven):
     """No tanh after the last hidden layer of the policy and of the baseline."""
     family: Literal["gaussian", "state-dependent", "correlated", "tanh", "beta"] = "gaussian"
     """The distribution of continuous actions. tanh and beta stay within the bounds; the rest are clipped."""
-    initial_std: Positive = 1.0
-    """A Gaussian policy's first standard deviation."""
+    initial_std: Positive | None = None
+    """A Gaussian policy's first standard deviation. Default: 1.5 / sqrt(the action's size), up to 1."""
     normalize_observations: bool = True
     """Standardise the policy's inputs by the statistics of earlier batches."""
-    cg_steps: Count = 10
+    cg_steps: Count = 20
     """Conjugate-gradient steps."""
-    cg_damping: NotNegative = 0.1
+    cg_damping: NotNegative = 0.3
     """Added to the diagonal of the Fisher matrix."""
     backtracks: Count = 15
     """TRPO's line-search trials, each 0.8 of the last."""
@@ -149,17 +149,19 @@ class TrainConfig(KnowsGiven):
     """A name such as pooled,capg, which stands for some of these keys; or module:Class, for your own."""
     pooled: bool = False
     """Fit each fold's baselines on the previous batch as well."""
-    capg: bool = False
-    """Score the clipped action, which is all that the environment sees."""
+    capg: bool | None = None
+    """Score the clipped action. Default: yes, unless `estimator` is given or the family is correlated."""
     trajectory_control: bool = False
     """The trajectory-wise control variate: subtract the later steps' phi too. It needs action_baseline td."""
     td_lambda: Fraction = 0.8
     """The lambda of the returns that the td baseline is fitted to."""
     group_size: Annotated[int, Field(ge=2, le=1024)] = 4
     """The episodes that share a start state, for rloo, dr-grpo and grpo."""
+    final_kl: Positive | None = None
+    """The KL limit moves evenly from max_kl to this over the run. A max_kl without it is constant."""
     take_every_step: bool = False
     """TNPG takes its step even where that passes the KL limit or gains nothing."""
-    fisher_steps: BatchSteps | None = None
+    fisher_steps: BatchSteps | None = 10_000
     """TRPO and TNPG form the Fisher matrix from at most this many of a batch's steps."""
 
     _origin: InitVar[tuple[dict[str, Any], dict[str, Any]] | None] = None
@@ -171,6 +173,7 @@ class TrainConfig(KnowsGiven):
                 object.__setattr__(self, key, value)
         validate(self)
         self._spell_out(origin)
+        self._fill_in(origin)
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         given = {key: value for key, value in values.items() if key in self.given}
         if origin is not None:
@@ -208,6 +211,22 @@ class TrainConfig(KnowsGiven):
             object.__setattr__(self, key, value)
             self.given[key] = value
 
+    def _fill_in(self, origin: tuple[dict[str, Any], dict[str, Any]] | None) -> None:
+        """The defaults that depend on other keys. A stored config then holds what was done."""
+        usual: dict[str, Any] = {
+            "capg": self.estimator is None and self.family != "correlated",
+            "baseline_updates": min(max(self.batch_steps // 20, 10), 400),
+        }
+        if self.max_kl is None:
+            usual |= {"max_kl": 0.15, "final_kl": 0.02}
+        elif origin and "final_kl" not in origin[0] and self.final_kl == origin[1]["final_kl"]:
+            object.__setattr__(
+                self, "final_kl", self.final_kl if self.max_kl == origin[1]["max_kl"] else None
+            )
+        for key, value in usual.items():
+            if getattr(self, key) is None:
+                object.__setattr__(self, key, value)
+
     @property
     def own_estimator(self) -> str | None:
         """module:Class, if `estimator` is the user's own."""
@@ -234,8 +253,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         "normalize_observations": False,
         "cg_damping": 1e-5,
         "take_every_step": True,
+        "capg": False,
+        "cg_steps": 10,
+        "fisher_steps": None,
     },
 }
+
+
+def kl_limit(max_kl: float, final_kl: float | None, iterations: int, done: Any) -> Any:
+    """Of the update that follows `done` others.
+
+    >>> [kl_limit(0.3, 0.1, 3, done) for done in (0, 1, 2)], kl_limit(0.3, None, 3, 2)
+    ([0.3, 0.2, 0.1], 0.3)
+    """
+    share = done / max(iterations - 1, 1)
+    return max_kl + 0 * share if final_kl is None else max_kl * (1 - share) + final_kl * share
 
 
 def train_config(values: Mapping[str, Any]) -> TrainConfig:

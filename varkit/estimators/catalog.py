@@ -26,16 +26,16 @@ from varkit.estimators.policy_gradient import PolicyGradient
 from varkit.estimators.protocol import Estimator
 from varkit.estimators.unused import require_used, unused_by_estimator
 
-USUAL_LAMBDA = {"linear": 0.95, "mlp": 0.95, "horizon": 0.95, "td": 0.95}
+USUAL_LAMBDA = {"linear": 0.95, "mlp": 0.95, "horizon": 0.95, "td": 0.92}
 VALUE_FUNCTIONS = tuple(USUAL_LAMBDA)
 """The baselines that estimate V, and so can serve as GAE's critic."""
 PLAIN = {"baseline": "linear", "folds": 4, "gae_lambda": 1.0, "standardize": False}
 """What a name changes, outside training."""
 PLAIN_TD = {
     "baseline_sizes": (64, 64),
-    "baseline_updates": 80,
+    "baseline_epochs": 12,
     "baseline_minibatch": 256,
-    "baseline_rate": 0.001,
+    "baseline_rate": 0.002,
 }
 """Likewise, where the name has a network that is fitted by temporal differences."""
 
@@ -45,7 +45,7 @@ def build_estimator(config: TrainConfig) -> PolicyGradient:
     regressor = Regressor(
         hidden=config.baseline_sizes,
         linear_last=config.linear_last_layer,
-        updates=config.baseline_updates,
+        updates=config.baseline_updates or 0,
         epochs=config.baseline_epochs,
         minibatch=config.baseline_minibatch,
         rate=config.baseline_rate,
@@ -66,7 +66,11 @@ def build_estimator(config: TrainConfig) -> PolicyGradient:
         "q-prop": NeuralActionBaseline(regressor, linearized=True, timed=config.baseline != "mlp"),
         "td": AdvantageModel(steady),
     }
-    scaling: dict[str, Any] = {"capg": config.capg, "scale": config.scale, "standardize": config.standardize}
+    scaling: dict[str, Any] = {
+        "capg": bool(config.capg),
+        "scale": config.scale,
+        "standardize": config.standardize,
+    }
     if config.baseline in GROUP_BASELINES:
         group = GroupBaseline(config.group_size, config.baseline == "rloo", config.baseline == "grpo")
         return PolicyGradient(folds=1, group=group, **scaling)
@@ -110,7 +114,7 @@ def estimator_of(name: Name, strict: bool = True, start: Mapping[str, Any] = {})
         return ClippedScores(estimator) if name.keys.get("capg") else estimator
     keys = {**PLAIN, **start, **name.keys}
     if "td" in (keys["baseline"], keys.get("action_baseline")):
-        keys = PLAIN_TD | keys
+        keys = PLAIN_TD | ({"baseline_epochs": None} if "baseline_updates" in keys else {}) | keys
     # A name labels stored rows, so what it stands for does not follow the trainer's defaults.
     config = RELEASED[0].config(TrainConfig, keys)
     if strict:

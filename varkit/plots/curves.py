@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from scipy.special import stdtrit
 
+from varkit.config.settings import kl_limit
 from varkit.core.errors import UsageError
 from varkit.drawing.style import COLORS, DASHES, UNCLIPPED, legend, panels, wrapped
 from varkit.results import store
@@ -43,7 +44,9 @@ def kl(run: xr.Dataset) -> Figure:
     ax.plot(x, run["kl"], ".", color=COLORS[0], label="realised")
     if refused.any():
         ax.plot(x[refused], run["kl"][refused], "x", color=COLORS[3], label="a step was refused", **UNCLIPPED)
-    ax.axhline(store.settings_of(run)["max_kl"], color="0.3", linestyle="--", linewidth=0.8, label="limit")
+    if (settings := store.settings_of(run))["algo"] in ("trpo", "tnpg"):
+        limit = kl_limit(settings["max_kl"], settings.get("final_kl"), settings["iterations"], x - 1)
+        ax.plot(x, limit, color="0.3", linestyle="--", linewidth=0.8, label="limit")
     ax.set(xlabel="iteration", ylabel=LABELS["kl"], ylim=(0, None))
     ax.locator_params("x", integer=True)
     legend(figure)

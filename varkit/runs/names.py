@@ -6,8 +6,8 @@ import re
 from itertools import accumulate
 from typing import Any
 
-from varkit.config.editions import FIRST, FIRST_PRESETS, TODAY, Edition, identity
-from varkit.config.settings import TrainConfig
+from varkit.config.editions import TODAY, Edition, identity
+from varkit.config.settings import TrainConfig, as_json
 from varkit.config.validation import label
 
 MAX_NAME = 60
@@ -16,16 +16,20 @@ ORIGINAL_MAX_NAME = 100
 
 
 def run_name(config: TrainConfig, edition: Edition = TODAY) -> str:
-    """A folder's name: the first keys that differ from the first release's defaults, and a digest of all.
+    """A folder's name: the first keys that differ from the edition's defaults, and a digest of all.
 
     >>> run_name(TrainConfig(env="varkit/LQG-v0", max_kl=0.01))[:-9]
     'LQG-v0_trpo_K1_max_kl=0.01_seed0'
     """
-    values, usual = identity(config), {**FIRST[TrainConfig], **FIRST_PRESETS.get(config.preset, {})}
+    values, usual = as_json(config), as_json(edition.config(TrainConfig, {"preset": config.preset}))
+    usual["preset"] = "default"
     usual |= {key: values[key] for key in ("env", "algo", "folds", "seed")}
     changed = [f"{key}={label(x)}" for key, x in (config.env_kwargs or {}).items()]
-    values.pop("env_kwargs", None)
-    changed += [f"{key}={label(x)}" for key, x in values.items() if key not in usual or x != usual[key]]
+    changed += filter(None, [(values.pop("estimator") or "").replace(",", "-").replace(":", "-")])
+    del values["env_kwargs"]
+    if values["final_kl"] is None:  # It goes with a max_kl that was given.
+        del values["final_kl"]
+    changed += [f"{key}={label(x)}" for key, x in values.items() if x != usual[key]]
     parts = [re.split("[/:]", config.env)[-1], config.algo, f"K{config.folds}", *changed]
     parts = [re.sub(r"[^\w.=-]", "", part, flags=re.ASCII) for part in parts]
     if edition.original:

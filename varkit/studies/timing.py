@@ -20,7 +20,7 @@ from varkit.studies.running import Job, probe_checkpoint
 TRIAL_SECONDS = 2.0
 """A probe's trial grows until it takes this long, so that its fixed costs count for little."""
 COSTLESS = {
-    "seed": 0, "max_kl": 0.01, "scale": 1.0, "baseline_rate": 0.001, "cg_damping": 0.1,
+    "seed": 0, "max_kl": 0.01, "final_kl": None, "scale": 1.0, "baseline_rate": 0.001, "cg_damping": 0.1,
     "iterations": 2, "checkpoint_every": 2, "probe_every": 0, "probes": (),
 }  # fmt: skip
 """Runs that differ only in these keys share a trial, which has these values."""

@@ -11,7 +11,7 @@ from varkit.updates.optimizers import Adam, RMSprop
 from varkit.updates.protocol import UpdateRule
 
 _NATURAL, _FIRST_ORDER = (
-    ("average", "max_kl", "cg_steps", "cg_damping", "fisher_steps"),
+    ("average", "max_kl", "final_kl", "cg_steps", "cg_damping", "fisher_steps"),
     ("learning_rate", "ent_coef", "max_grad_norm"),
 )
 USED = {
@@ -30,8 +30,18 @@ def learning_rate_of(config: TrainConfig) -> float:
 
 def _natural_gradient(config: TrainConfig, trials: int) -> NaturalGradient:
     folds = 1 if config.average == "gradient" or config.same_batch else config.folds
-    limit = config.max_kl * (folds if config.average == "parameter-scaled" else 1)
-    return NaturalGradient(limit, config.cg_steps, config.cg_damping, trials, folds, config.fisher_steps)
+    assert config.max_kl is not None
+    times = folds if config.average == "parameter-scaled" else 1
+    schedule = config.final_kl and config.final_kl * times, config.iterations
+    return NaturalGradient(
+        config.max_kl * times,
+        config.cg_steps,
+        config.cg_damping,
+        trials,
+        folds,
+        config.fisher_steps,
+        *schedule,
+    )
 
 
 def _ppo(config: TrainConfig) -> Clipped:

@@ -99,10 +99,15 @@ def _require_room(config: TrainConfig, simulator: Simulator, first: Iterate) -> 
     )
 
 
+def first_std(config: TrainConfig, size: int) -> float:
+    """Noise of 1 in each of many joints is a stumble. With few, less of it settles on the first gait."""
+    return config.initial_std or min(1.0, 1.5 / size**0.5)
+
+
 def first_iterate(config: TrainConfig, simulator: Simulator, estimator: Estimator) -> Iterate:
     """A new policy. A few pilot episodes give its mean episode length and its first normaliser."""
     family = family_of(simulator.action_space, config.family)
-    bias, constants = first_outputs(family, config.family, config.initial_std)
+    bias, constants = first_outputs(family, config.family, first_std(config, family.size))
     network = Network.tanh(
         simulator.observation_size, config.policy_sizes, len(bias), config.linear_last_layer
     )

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from varkit.config.settings import kl_limit
 from varkit.core.threads import chunks, threaded_map
 from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch, Weights
@@ -30,11 +31,16 @@ class NaturalGradient:
     """The parts of the batch that each take a step of their own."""
     fisher_steps: int | None = None
     """The most steps in a Fisher matrix. The gradient and the line search always have them all."""
+    final_kl: float | None = None
+    """The limit moves evenly to this over `updates`. The rule's state counts them."""
+    updates: int = 1
 
     def update(
         self, policy: Trainable, batch: Batch, weights: Weights, state: RuleState, rng: np.random.Generator
     ) -> Update:
         cotangent, searches = batch.cotangent(weights) * _tells_actions_apart(batch.trajectories), []
+        done = int(state.get("updates", 0))
+        limit = kl_limit(self.max_kl, self.final_kl, self.updates, min(done, self.updates - 1))
         for rows in batch.folds(self.folds):
             jacobian = batch.jacobian_of(rows)
             gradient = jacobian.pullback(cotangent[rows])
@@ -45,15 +51,13 @@ class NaturalGradient:
                 )
                 some = batch.trajectories.observations[rows][np.minimum(picks.astype(int), size - 1)]
                 jacobian = policy.linearize(some, batch.threads)
-            step = natural_step(
-                jacobian.fisher_product, gradient, self.max_kl, self.cg_steps, self.cg_damping
-            )
+            step = natural_step(jacobian.fisher_product, gradient, limit, self.cg_steps, self.cg_damping)
             if isinstance(step, str):
                 searches.append(Search(policy.parameters, step))
             else:
                 evaluate = surrogate(policy, batch, weights, rows)
                 searches.append(
-                    line_search(evaluate, policy.parameters, step, self.max_kl, self.trials)
+                    line_search(evaluate, policy.parameters, step, limit, self.trials)
                     if self.trials
                     else full_step(evaluate, policy.parameters, step)
                 )
@@ -67,7 +71,7 @@ class NaturalGradient:
             cosine = mean_cosine(steps, batch.jacobian.fisher_product)
         return Update(
             parameters,
-            state,
+            {} if self.final_kl is None else {"updates": np.array(done + 1)},
             kl,
             outcome=max((x.outcome for x in searches), key=OUTCOMES.index),
             trials=float(np.mean([x.trials for x in searches])),

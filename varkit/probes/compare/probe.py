@@ -11,6 +11,7 @@ import xarray as xr
 
 from varkit.agents.checkpoint import Checkpoint
 from varkit.baselines import NeuralBaseline
+from varkit.config.editions import RELEASED
 from varkit.config.probes import CompareConfig
 from varkit.config.settings import MAX_BATCH_STEPS, MAX_BUDGET, MIN_UNITS, TrainConfig
 from varkit.core.errors import UsageError
@@ -82,7 +83,7 @@ def _design(runner: Runner, config: CompareConfig, rows: dict[str, Row]) -> tupl
     else:
         signals = Signals(reference, critics, (subject.gae_lambda,) * isinstance(own, Streams))
     wanted = config.gae_lambdas or isinstance(own, Episodes) or (own and agent.critic)
-    training = agent.training or TrainConfig()
+    training = agent.training or RELEASED[0].config(TrainConfig, {})
     design = Replication(
         subject=subject,
         estimators=first_fitted(rows, fitting, config.seed),

@@ -11,7 +11,7 @@ from varkit.agents.record import Agent
 from varkit.config.changes import Change, change_of, text_of
 from varkit.config.estimator_names import KEYS, layer_sizes, read_name
 from varkit.config.probes import TrialConfig
-from varkit.config.settings import FACTORY, TrainConfig
+from varkit.config.settings import FACTORY, TrainConfig, kl_limit
 from varkit.config.validation import checked, label, named_fields
 from varkit.core.errors import RunError, UsageError
 from varkit.core.seeding import stream
@@ -27,7 +27,9 @@ from varkit.updates.catalog import RULE_KEYS, learning_rate_of, unused_by_rule
 from varkit.updates.forks import Log, Trained
 
 CHANGEABLE = tuple(
-    x for x in ("algo", "batch_steps", "gamma", "estimator", *RULE_KEYS, *KEYS) if x != "linear_last_layer"
+    x
+    for x in ("algo", "batch_steps", "gamma", "estimator", *RULE_KEYS, *KEYS)
+    if x not in ("linear_last_layer", "final_kl")
 )
 KEEP_FITS = (
     "folds",
@@ -45,6 +47,20 @@ KEEP_FITS = (
 
 def _unused(config: TrainConfig) -> dict[str, Unused]:
     return unused_by_estimator(config) | unused_by_rule(config)
+
+
+def _fewest_keys(config: TrainConfig, named: Sequence[str]) -> dict[str, Any]:
+    """Those that are named, and all that `config` then needs. One key's default may depend on another."""
+    used = [x.name for x in fields(config) if x.name not in _unused(config) and x.name != "threads"]
+    keys = {*named, *["max_kl"] * (config.final_kl is None and config.preset == "default")}
+    keys |= {key for key in ("preset", "estimator") if getattr(config, key) != getattr(TrainConfig, key)}
+    while True:
+        given = {key: getattr(config, key) for key in used if key in keys}
+        made = TrainConfig(**given)
+        differing = [key for key in used if key not in keys and getattr(made, key) != getattr(config, key)]
+        if not differing:
+            return given
+        keys |= set(differing) - {"baseline_updates", "capg", "final_kl"} or set(differing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +87,14 @@ class RunForker:
         return replace(forker, given=forker.checked(change_of([*config.settings, own])))
 
     def _config(self, change: Change, **more: Any) -> TrainConfig:
-        return replace(self.trained_with, **{**self.given, **change, **more})
+        """The forks hold the KL limit where the run's schedule has come to."""
+        run = self.trained_with
+        assert run.max_kl is not None
+        limit = kl_limit(
+            run.max_kl, run.final_kl, run.iterations, min(self.start.iteration, run.iterations - 1)
+        )
+        held = {} if run.final_kl is None else {"max_kl": float(f"{limit:.3g}"), "final_kl": None}
+        return replace(run, **{**held, **self.given, **change, **more})
 
     @property
     def defaults(self) -> Change:
@@ -88,8 +111,9 @@ class RunForker:
         config, changes = self._config({}), []
         options: list[Change] = [
             *({"folds": count} for count in (1, 4)),
-            *({"baseline": name} for name in ("linear", "horizon")),
-            {"action_baseline": "full" if config.action_baseline == "none" else "none"},
+            *({"baseline": name} for name in ("linear", "td")),
+            {"action_baseline": "td" if config.action_baseline == "none" else "none"},
+            {"capg": True},
             {"standardize": True},
             {"same_batch": False},
         ]
@@ -193,19 +217,22 @@ class RunForker:
         return new.weigh(sample_batch(config, simulator, replace(self.start, estimator=new), rng), rng)[1]
 
     def code(self, change: Change, steps: int) -> str:
-        config = self._config(change)
-        usual, unused = TrainConfig(preset=config.preset, algo=config.algo), _unused(config)
-        keys = [x.name for x in fields(config) if x.name not in unused and x.name != "threads"]
+        config, run = self._config(change), self.trained_with
+        if "max_kl" not in {**self.given, **change}:
+            config = replace(config, max_kl=run.max_kl, final_kl=run.final_kl)
         task = {
             "env": self.task.id or FACTORY,
             "horizon": self.task.horizon,
-            "env_kwargs": dict(self.task.arguments),
+            "env_kwargs": dict(self.task.arguments) or None,
         }
-        values = {key: getattr(config, key) for key in keys} | task
-        named = ["env", *["algo"] * (config.algo != "trpo"), *["preset"] * (config.preset != "default")]
-        given = {key: x for key, x in values.items() if key in (*named, *change) or x != getattr(usual, key)}
+        given = _fewest_keys(replace(config, **task), ["env", *change])  # type: ignore[arg-type]
         arguments = (f"{key}={'make_env' if x == FACTORY else repr(x)}" for key, x in given.items())
         return f"varkit.train({', '.join(arguments)}, out='runs/changed')"
 
     def notes(self, steps: int) -> list[str]:
-        return [f"All forks, the unchanged too, have {text_of(self.given)}."] * bool(self.given)
+        notes = [f"All forks, the unchanged too, have {text_of(self.given)}."] * bool(self.given)
+        if self.trained_with.final_kl and "max_kl" not in {*self.given, *_unused(config := self._config({}))}:
+            notes.append(
+                f"The run's KL limit falls. The forks hold it at {config.max_kl:g}, where it has come to."
+            )
+        return notes
