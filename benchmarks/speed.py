@@ -127,7 +127,11 @@ def trpo(env: str) -> Rows:
     The peer gets the better of one torch thread and all of them.
     """
     settings = {"env": env, "folds": 1, "batch_steps": BATCH, "baseline_minibatch": BATCH // 10}
-    ours = _iteration(train_config({"preset": "paper"} | settings))
+    usual = varkit.TrainConfig().fisher_steps
+    ours = {
+        text: _iteration(train_config({"preset": "paper", "fisher_steps": steps} | settings))
+        for text, steps in ((f"{usual:,} steps in the Fisher matrix", usual), ("all of them", None))
+    }
     with quiet_loading():
         peer = TRPO(
             "MlpPolicy",
@@ -142,17 +146,18 @@ def trpo(env: str) -> Rows:
             seed=0,
         )
     with serial_blas():
-        steps = ours()["sampled_steps"]
-    rates, usual = [], torch.get_num_threads()
+        steps = [iteration()["sampled_steps"] for iteration in ours.values()]
+    rates, threads = [], torch.get_num_threads()
     for peer_threads in (1, THREADS):
         torch.set_num_threads(peer_threads)
         with serial_blas():
-            own = steps / seconds(ours)
-        rates.append((own, BATCH / seconds(lambda: peer.learn(BATCH))))
-    torch.set_num_threads(usual)
-    own, theirs = np.max(rates, axis=0)
-    measured = f"{own / theirs:.1f} times ({own:,.0f} against {theirs:,.0f} steps/s)"
-    yield [f"TRPO iteration, {env}", "sb3-contrib TRPO", measured]
+            own = steps / side_by_side(*ours.values())
+        rates.append((*own, BATCH / seconds(lambda: peer.learn(BATCH))))
+    torch.set_num_threads(threads)
+    *own, theirs = np.max(rates, axis=0)
+    for text, rate in zip(ours, own, strict=True):
+        measured = f"{rate / theirs:.1f} times ({rate:,.0f} against {theirs:,.0f} steps/s)"
+        yield [f"TRPO iteration, {env}, {text}", "sb3-contrib TRPO", measured]
 
 
 def general(env: str, episodes: int) -> Rows:
@@ -177,9 +182,13 @@ def general(env: str, episodes: int) -> Rows:
 
 def folds() -> Rows:
     one, eight = side_by_side(
-        *(_iteration(varkit.TrainConfig(env=TASKS[0], folds=k)) for k in (1, 8)), rounds=9
+        *(
+            _iteration(varkit.TrainConfig(env=TASKS[0], baseline="linear", batch_steps=8000, folds=k))
+            for k in (1, 8)
+        ),
+        rounds=9,
     )
-    yield ["Iteration with K=8", "K=1", f"{eight / one:.2f} times the time"]
+    yield ["Iteration with K=8 and the linear baseline", "K=1", f"{eight / one:.2f} times the time"]
 
 
 def start_up() -> Rows:

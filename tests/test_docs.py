@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import varkit
 from benchmarks.exact import Case
 from tests.common import SMALL_RUN
+from varkit.cli import main
 from varkit.cli.parser import build_parser
 from varkit.config.settings import train_config
 from varkit.config.validation import read_toml
@@ -60,6 +61,15 @@ def test_the_tutorial_reads_its_terms_rightly(run_page, tmp_path):
     assert high["trajectory"]["none"] < low["action"]["none"]
     assert abs(names["gain"].sel(baseline="ideal-state", stat="estimate") - 2 / 3) < 0.1
     assert (tmp_path / "terms-figures/terms.png").exists()
+
+
+def test_the_recipe_for_a_study_of_estimators(working_folder):
+    for name, language in ("mine.py", "py"), ("estimators.toml", "toml"):
+        (working_folder / name).write_text(*blocks("recipes.md", language))
+    assert main(["sweep", "estimators.toml", "--workers", "2"]) == 0
+    out = working_folder / "runs/estimators"
+    assert "mine:Clipped" in (out / "summary.tex").read_text()
+    assert {"final-return", "variance-and-bias"} <= {path.stem for path in out.glob("figures/*.pdf")}
 
 
 def test_the_recipes(run_page, tmp_path, monkeypatch):

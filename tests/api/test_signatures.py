@@ -56,7 +56,8 @@ def test_every_option_has_its_name_default_and_help(name):
     assert all(x.kind is not x.VAR_KEYWORD and f" {x.name}: " in doc for x in parameters.values())
     for field in fields(config):
         assert parameters[field.name].default == field.default
-        assert f"{field.name}: {field_help(config)[field.name]}" in doc
+        # In Python, `estimator` also takes an object, and says so itself.
+        assert field.name == "estimator" or f"{field.name}: {field_help(config)[field.name]}" in doc
 
 
 @pytest.mark.parametrize("name", CONFIGS)

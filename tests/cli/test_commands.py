@@ -41,7 +41,7 @@ def refused(capsys, folder, arguments):
         ("train --env varkit/LQG-v0 --probe-every 5 --probe-budget 300", "too small for an interval"),
         (
             "train --env varkit/LQG-v0 --folds 4 --out run",
-            "holds another run (iterations is 6 there and 125 here",
+            "holds another run (iterations is 6 there and 250 here",
         ),
         ("train absent.toml", "cannot read absent.toml"),
         ("decompose run --budget 300", "too small for an interval"),

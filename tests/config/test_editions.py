@@ -49,8 +49,8 @@ assert main(["train", "--max-kl", "0.02", *json.loads(open("expected.json").read
 """
 LATER = {
     "config/settings.py": {
-        "max_kl: Positive = 0.05": "max_kl: Positive = 0.02",
-        "baseline_minibatch: Count = 128": "baseline_minibatch: Count = 7",
+        "max_kl: Positive | None = None": "max_kl: Positive | None = 0.02",
+        "baseline_minibatch: Count = 256": "baseline_minibatch: Count = 7",
         "    checkpoint_every: Count": '    added: int = 1\n    """New."""\n    checkpoint_every: Count',
     },
     "config/probes.py": {

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from varkit.config.editions import stored_config
+from varkit.config.editions import RELEASED, stored_config
 from varkit.config.env_kwargs import as_recorded, from_pairs
 from varkit.config.settings import TrainConfig, as_json
 from varkit.core.errors import UsageError
@@ -32,7 +32,7 @@ def test_arguments_come_back_from_a_file_and_from_a_command_line_with_their_type
 
 def test_arguments_are_part_of_a_name_and_none_leave_it_as_it_was():
     def name(arguments):
-        return run_name(TrainConfig(env_kwargs=arguments))
+        return run_name(RELEASED[0].config(TrainConfig, {"env_kwargs": arguments}), RELEASED[0])
 
     assert name(None) == name({}) == "Hopper-v5_trpo_K1_seed0_84b4f860"
     assert name({"b": "Big", "a": 0.5}) == name({"a": 0.5, "b": "Big"})

@@ -74,6 +74,7 @@ def cut(folder):
 
 
 def test_a_name_stands_for_keys():
+    assert [TrainConfig(estimator=x).capg for x in (None, "pooled", "pooled,capg")] == [True, False, True]
     config = TrainConfig(estimator="Pooled, capg")
     assert (config.folds, config.pooled, config.capg, config.baseline) == (
         4,
@@ -207,7 +208,7 @@ def test_a_comparison_and_a_trial_take_names_and_classes_together(mine):
     candidates = ["estimator=pooled", "estimator=rloo", "estimator=mine:Running"]
     result = varkit.trial("run", candidates=candidates, steps=320, budget=40_000)
     labels = [x for values in result.coords.values() for x in values.values.tolist()]
-    assert {"folds=4,pooled=true", "baseline=rloo", "estimator=mine:Running"} <= set(labels)
+    assert {"folds=4,pooled=true", "baseline=rloo", "estimator=mine:Running,capg=false"} <= set(labels)
 
 
 def test_a_study_crosses_names_and_classes_on_two_workers(mine):

@@ -32,7 +32,7 @@ def test_the_preset_applies_however_it_is_given():
 @pytest.mark.parametrize(
     ("key", "options"),
     [
-        ("baseline_sizes", {"baseline_sizes": [8]}),
+        ("baseline_sizes", {"baseline": "linear", "baseline_sizes": [8]}),
         ("baseline_updates", {"baseline": "mlp", "baseline_epochs": 2, "baseline_updates": 5}),
         ("folds", {"baseline": "none", "folds": 4}),
         ("folds", {"baseline": "leave-one-out", "folds": 4}),
@@ -41,7 +41,7 @@ def test_the_preset_applies_however_it_is_given():
         ("baseline", {"baseline": "leave-one-out", "same_batch": True}),
         ("average", {"same_batch": True, "average": "parameter"}),
         ("backtracks", {"algo": "tnpg", "backtracks": 3}),
-        ("linear_last_layer", {"policy_sizes": (), "linear_last_layer": True}),
+        ("linear_last_layer", {"baseline": "linear", "policy_sizes": (), "linear_last_layer": True}),
         ("initial_std", {"env": "CartPole-v1", "initial_std": 0.5}),
         ("probe_budget", {"probe_budget": 5000}),
         ("probe_folds", {"probe_every": 1, "probe_folds": [2]}),

@@ -22,7 +22,7 @@ def test_your_own_environment_file_from_the_command_line(working_folder, capsys)
         del sys.modules["stock"], gymnasium.registry["Stock-v0"]  # As in a new process.
     terms, study = varkit.load("decompose.nc"), varkit.load("runs/holding")
     assert settings_of(terms)["env_kwargs"] == {"days": 7, "holding": 0.3}
-    assert terms["episode_length"].sel(stat="estimate") == 7 and (study["episode_length"] == 7).all()
+    assert terms["episode_length"].sel(stat="estimate").round(9) == 7 and (study["episode_length"] == 7).all()
     # A seed's first batch is the same in both cells, but for what the items that are left cost.
     first = study["episode_return"].sel(iteration=1)
     assert (first.sel({"env_kwargs.holding": 0.1}) > first.sel({"env_kwargs.holding": 0.3})).all()

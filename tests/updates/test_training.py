@@ -5,18 +5,20 @@ import numpy as np
 import pytest
 
 import varkit
-from benchmarks.learning import ESTIMATORS
 from tests.common import SMALL_RUN, ActionIsReward, Walk, assert_same_numbers, last_state, sample
 from varkit.agents.checkpoint import list_checkpoints, read_checkpoint
 from varkit.config.editions import TODAY
+from varkit.config.estimator_names import NAMED
+from varkit.core import memory
 from varkit.estimators import Weights
 from varkit.networks import Normalizer
 from varkit.problems import lqg
 from varkit.runs.unused import without_unused
 from varkit.simulators import make_simulator
-from varkit.updates.natural import surrogate
+from varkit.updates import build_rule, natural
+from varkit.updates.natural import NaturalGradient, surrogate
 from varkit.updates.normalizing import renormalized
-from varkit.updates.trust_region import OUTCOMES
+from varkit.updates.trust_region import OUTCOMES, mean_cosine
 
 
 @pytest.mark.parametrize("folds", [1, 4])
@@ -28,7 +30,9 @@ def test_cartpole_is_solved(folds):
 @pytest.mark.parametrize(
     "options",
     [
-        *ESTIMATORS.values(),
+        *({"estimator": name} for name in NAMED),
+        {"same_batch": True},
+        {"estimator": "q-prop,ipg=true,standardize=false,scale=0.5"},
         {"algo": "tnpg"},
         {"folds": 1},
         {"average": "parameter"},
@@ -84,6 +88,53 @@ def test_tnpg_discards_a_step_that_trpo_cuts_back(tmp_path):
     assert [OUTCOMES[run["line_search"].item()] for run in (trpo, tnpg)] == ["accepted", "kl-exceeded"]
     before, after = (read_checkpoint(path).policy for path in list_checkpoints(tmp_path / "tnpg"))
     assert before.parameters.tobytes() == after.parameters.tobytes()
+
+
+def test_tnpg_can_take_every_step_and_does_so_under_the_papers_preset():
+    options = SMALL_RUN | {"max_kl": 30.0, "cg_damping": 1e-5, "iterations": 1, "algo": "tnpg"}
+    assert varkit.train(**options)["kl"].item() == 0
+    run = varkit.train(**options, take_every_step=True)
+    assert run["line_search"].item() == 0 and run["kl"].item() > 30
+    assert build_rule(varkit.TrainConfig(algo="tnpg", preset="paper")).trials == 0
+
+
+def test_the_kl_limit_falls_by_default_and_a_given_one_stays(monkeypatch):
+    limits, search = [], natural.line_search
+    monkeypatch.setattr(natural, "line_search", lambda *x: limits.append(x[3]) or search(*x))
+    for keys in {}, {"max_kl": 0.01}, {"max_kl": 0.01, "final_kl": 0.06}:
+        varkit.train(**SMALL_RUN, **keys)
+    assert limits == pytest.approx(np.linspace([0.15, 0.01, 0.01], [0.02, 0.01, 0.06], 6).T.ravel())
+    usual = varkit.TrainConfig()
+    assert (replace(usual, seed=1).final_kl, replace(usual, max_kl=0.01).final_kl) == (0.02, None)
+
+
+def test_a_fisher_matrix_from_some_steps_gives_nearly_the_same_step():
+    batch = sample(lqg(), 1000)
+    weights = Weights(batch.returns - lqg().value(batch.steps.observations, batch.steps.times))
+    whole, some = (
+        NaturalGradient(0.01, 10, 0.0, 15, fisher_steps=steps)
+        .update(batch.policy, batch, weights, {}, np.random.default_rng(0))
+        .parameters
+        - batch.policy.parameters
+        for steps in (None, 4000)
+    )
+    assert 0.995 < mean_cosine(np.array([whole, some]), batch.jacobian.fisher_product) < 1 - 1e-7
+
+
+def test_the_default_batch_grows_to_hold_the_folds():
+    run = varkit.train(env="varkit/LQG-v0", baseline="linear", folds=250, iterations=1)
+    assert run["episodes"].item() == 250
+
+
+@pytest.mark.parametrize(
+    ("keys", "flag"),
+    [({"batch_steps": 10**7}, "batch_steps"), ({"policy_sizes": (4096,) * 3}, "policy_sizes")],
+)
+def test_a_run_that_cannot_fit_in_memory_is_refused_before_it_begins(keys, flag, monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 2e9)
+    with pytest.raises(varkit.UsageError, match=f"would fit. Lower `{flag}=`"):
+        varkit.train(**SMALL_RUN | keys, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def test_the_surrogates_gradient_is_the_estimators():

@@ -198,14 +198,14 @@ def test_it_is_the_variance_of_sb3s_own_rollouts(algorithm, env, n_envs, normali
 @pytest.mark.parametrize("settings", [{"folds": 1}, {"folds": 3, "standardize": False}])
 def test_a_run_has_its_own_estimator_on_its_own_batch(settings, tmp_path):
     options = {"iterations": 2, "batch_steps": 120, "policy_sizes": (4,), "gamma": 0.9} | settings
-    varkit.train(env="varkit/LQG-v0", out=tmp_path, **options)
+    varkit.train(env="varkit/LQG-v0", baseline="linear", out=tmp_path, **options)
     agent, rng, found = varkit.load_agent(tmp_path), np.random.default_rng(0), []
     estimator, data = (
         replace(agent.estimator, standardize=False),
         sample(replace(lqg(), policy=agent.policy), 6000),
     )
     for first in range(0, 6000, 6):
-        batch = Batch(data.trajectories.select(first, first + 6), agent.policy, 0.9, 20)
+        batch = Batch(data.trajectories.select(first, first + 6), agent.policy, 0.9, 20, bounds=data.bounds)
         weights, estimator = estimator.weigh(batch, rng)
         centred = weights.weights - agent.estimator.standardize * weights.weights.mean()
         found.append(batch.gradient(varkit.Weights(centred)) / 20)

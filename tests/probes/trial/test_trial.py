@@ -213,7 +213,7 @@ def test_a_run_is_forked_with_other_folds_and_estimators(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     varkit.train(**SMALL_RUN | {"iterations": 1, "max_kl": 1e-5}, out=tmp_path)
     result = varkit.trial(tmp_path, steps=600, seeds=6, budget=40_000, threads=1)
-    assert {"folds=1", "baseline=horizon", "action_baseline=full"} < set(result["candidate"].values)
+    assert {"folds=1", "baseline=td", "action_baseline=td"} < set(result["candidate"].values)
     assert recommended(result)["max_kl"] > 1e-3
     again = eval(result.attrs["code"])
     assert json.loads(again.attrs["config"]).items() >= {**recommended(result), "policy_sizes": [8]}.items()
@@ -228,6 +228,22 @@ def test_a_runs_line_to_paste_names_the_task_that_was_tried(tmp_path):
     )
     forker = probe.forker_of(varkit.load_agent(tmp_path, env_kwargs={"g": 3.0}), varkit.TrialConfig())
     assert "env_kwargs={'g': 3.0}" in forker.code({"folds": 2}, 100)
+
+
+@pytest.mark.parametrize("change", [{"folds": 2}, {"max_kl": 0.15}, {"batch_steps": 900}, {"capg": False}])
+@pytest.mark.parametrize(
+    "keys", [{}, {"max_kl": 0.2, "final_kl": 0.02}, {"max_kl": 0.15}, {"estimator": "mlp"}]
+)
+def test_the_line_to_paste_is_the_run_with_the_change_and_forks_hold_its_limit(
+    keys, change, tmp_path, monkeypatch
+):
+    varkit.train(env="Pendulum-v1", horizon=5, iterations=2, batch_steps=20, **keys, out=tmp_path)
+    agent = varkit.load_agent(tmp_path)
+    forker, run = probe.forker_of(agent, varkit.TrialConfig()), agent.training
+    assert forker.current(0)["max_kl"] == (run.final_kl or run.max_kl)
+    monkeypatch.setattr(varkit, "train", lambda out, **given: varkit.TrainConfig(**given))
+    constant = {"final_kl": None} if "max_kl" in change else {}
+    assert eval(forker.code(change, 100)) == replace(run, estimator=None, **change, **constant)
 
 
 def test_a_runs_forks_learn_only_from_their_own_steps(finished_run):
