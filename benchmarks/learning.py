@@ -31,8 +31,8 @@ from varkit.updates.loop import first_std
 TIANSHOU = {"Hopper-v5": 2046, "HalfCheetah-v5": 4471, "Walker2d-v5": 3827, "Ant-v5": 2867}
 """Its TRPO after at most a million steps on the v3 tasks: the best point of the mean curve of 10 seeds."""
 STEPS, SPANS = 1_000_000, 20
-SEEDS, PEER_SEEDS = range(5), range(1)
-"""The defaults were chosen on seeds from 100."""
+SEEDS, PEER_SEEDS = range(5, 10), range(5, 6)
+"""The defaults were chosen on other seeds."""
 PEER_STREAMS = 16
 TIMED_STEPS = 24_000
 

@@ -84,7 +84,7 @@ def _models(agent: varkit.Agent, result: xr.Dataset) -> Models:
 
 def run(options: Namespace) -> Iterator[Table]:
     """`short` needs the long run, and makes it unless `--keep` has it."""
-    parts, agent = chosen(options.parts, ("long", "short")), trained("HalfCheetah-v5", 0, options.keep)
+    parts, agent = chosen(options.parts, ("long", "short")), trained("HalfCheetah-v5", 5, options.keep)
     path = options.keep and options.keep / "long_run/long.nc"
     result = varkit.load(path) if path and path.exists() else _long(agent, path)
     long = Estimate.of(_cells(result))

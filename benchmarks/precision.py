@@ -29,8 +29,8 @@ from varkit.results.tables import Table
 from varkit.stats.jackknife import pair_totals, totals
 
 GROUPS = {
-    "tuned": ("a2c/HalfCheetah-v3_1", "trpo/Hopper-v3_1", "trpo/Walker2d-v3_1", "trained/HalfCheetah-v5-0"),
-    "held-out": ("ppo/Hopper-v3_1", "trained/HalfCheetah-v5-1", "trained/Walker2d-v5-1"),
+    "tuned": ("a2c/HalfCheetah-v3_1", "trpo/Hopper-v3_1", "trpo/Walker2d-v3_1"),
+    "held-out": ("ppo/Hopper-v3_1", "trained/HalfCheetah-v5-6", "trained/Walker2d-v5-6"),
 }
 TERMS = {"action": "Ideal-state action term", "state": "State term"}
 RUNS = 2

@@ -50,7 +50,7 @@ def test_every_estimator_and_algorithm_learns(options):
         first["episode_return_se"], last["episode_return_se"]
     )
     if options.get("average") != "parameter-scaled":
-        assert run["kl"].max() <= (0.08 if "preset" in options else 0.05)
+        assert run["kl"].max() <= config.max_kl
 
 
 def test_a_batch_of_equal_episodes_leaves_the_policy_alone():

@@ -392,7 +392,7 @@ def train(
         linear_last_layer: No tanh after the last hidden layer of the policy and of the baseline.
         family: The distribution of continuous actions. tanh and beta stay within the bounds; the rest
             are clipped.
-        initial_std: A Gaussian policy's first standard deviation. Default: 1.5 / sqrt(the action's
+        initial_std: A Gaussian policy's first standard deviation. Default: 1.2 / sqrt(the action's
             size), up to 1.
         normalize_observations: Standardise the policy's inputs by the statistics of earlier batches.
         cg_steps: Conjugate-gradient steps.
