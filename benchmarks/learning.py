@@ -19,7 +19,7 @@ import varkit
 from benchmarks.keeping import Job, digest
 from benchmarks.peer import Setup, lean
 from benchmarks.tools import chosen, seconds
-from benchmarks.trained import trained_run
+from benchmarks.trained import FIRST_SEED, trained_run
 from varkit.config.settings import as_json, kl_limit
 from varkit.estimators import build_estimator
 from varkit.results.formatting import number, show
@@ -31,8 +31,7 @@ from varkit.updates.loop import first_std
 TIANSHOU = {"Hopper-v5": 2046, "HalfCheetah-v5": 4471, "Walker2d-v5": 3827, "Ant-v5": 2867}
 """Its TRPO after at most a million steps on the v3 tasks: the best point of the mean curve of 10 seeds."""
 STEPS, SPANS = 1_000_000, 20
-SEEDS, PEER_SEEDS = range(5, 10), range(5, 6)
-"""The defaults were chosen on other seeds."""
+SEEDS, PEER_SEEDS = 5, 1
 PEER_STREAMS = 16
 TIMED_STEPS = 24_000
 
@@ -92,9 +91,12 @@ def _theirs(env: str, seed: int) -> dict[str, Any]:
 def _returns(keep: Path, tasks: list[str]) -> Table:
     name = digest(as_json(varkit.TrainConfig()))
     jobs = {
-        (side, env, seed): Job(keep / f"learning/{name}/{side}-{env}-{seed}.json", partial(work, env, seed))
+        (side, env, seed): Job(
+            keep / f"learning/{name}/{side}-{env}-{FIRST_SEED[env] + seed}.json",
+            partial(work, env, FIRST_SEED[env] + seed),
+        )
         for side, work, seeds in (("varkit", partial(_ours, keep), SEEDS), ("peer", _theirs, PEER_SEEDS))
-        for seed in seeds
+        for seed in range(seeds)
         for env in tasks
     }
     with varkit.workers() as mapper:
@@ -119,9 +121,7 @@ def _returns(keep: Path, tasks: list[str]) -> Table:
         "sb3-contrib's",
         "Tianshou's",
     ]
-    return Table(
-        f"Return with the defaults: {len(SEEDS)} seeds, and {len(PEER_SEEDS)} of sb3-contrib", header, rows
-    )
+    return Table(f"Return with the defaults: {SEEDS} seeds, and {PEER_SEEDS} of sb3-contrib", header, rows)
 
 
 def _times(keep: Path, tasks: list[str]) -> Table:

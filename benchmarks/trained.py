@@ -7,6 +7,9 @@ import xarray as xr
 
 import varkit
 
+FIRST_SEED = {"HalfCheetah-v5": 5, "Hopper-v5": 10, "Walker2d-v5": 5, "Ant-v5": 5}
+"""No default was chosen on these seeds, or on the four after each."""
+
 
 def trained_run(env: str, seed: int, keep: Path, threads: int | None = None) -> tuple[xr.Dataset, Path]:
     """Its record and its folder. A finished run in `keep`/trained/ENV-SEED is used as it is."""

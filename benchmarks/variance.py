@@ -9,7 +9,7 @@ import numpy as np
 
 import varkit
 from benchmarks.tools import Arrays, chosen, needs_agents, repeats
-from benchmarks.trained import trained
+from benchmarks.trained import FIRST_SEED, trained
 from varkit.results.formatting import number, show
 from varkit.results.tables import Table
 from varkit.stats.estimate import Estimate
@@ -20,7 +20,7 @@ PUBLISHED = (
     "trpo/Walker2d-v3_1",
 )  # fmt: skip
 TRAINED = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5")
-"""By varkit with its defaults, with seed 5, after the estimators were chosen."""
+"""By varkit with its defaults, after the estimators were chosen."""
 BEST = "td,gae,frozen,trajectory,capg"
 ROWS = (
     "standard,capg",
@@ -39,7 +39,7 @@ TITLE = "Variance over that of the standard estimator"
 
 
 def _measure(source: Path | str, keep: Path | None) -> Arrays:
-    agent = trained(source, 5, keep, threads=1) if isinstance(source, str) else source
+    agent = trained(source, FIRST_SEED[source], keep, threads=1) if isinstance(source, str) else source
     result = varkit.compare(
         agent, estimators=["standard", *ROWS], folds=(), same_batch=False, gae_lambdas=(), fold_cosine=False,
         episodes=EPISODES, replicates=REPLICATES, fit_steps=FIT_STEPS, threads=1,

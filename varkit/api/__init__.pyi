@@ -392,8 +392,8 @@ def train(
         linear_last_layer: No tanh after the last hidden layer of the policy and of the baseline.
         family: The distribution of continuous actions. tanh and beta stay within the bounds; the rest
             are clipped.
-        initial_std: A Gaussian policy's first standard deviation. Default: 1.2 / sqrt(the action's
-            size), up to 1.
+        initial_std: A Gaussian's first standard deviation. Default: 0.85, or 1.2 / sqrt(n) for n > 3
+            actions.
         normalize_observations: Standardise the policy's inputs by the statistics of earlier batches.
         cg_steps: Conjugate-gradient steps.
         cg_damping: Added to the diagonal of the Fisher matrix.

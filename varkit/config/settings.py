@@ -101,7 +101,7 @@ class TrainConfig(KnowsGiven):
     family: Literal["gaussian", "state-dependent", "correlated", "tanh", "beta"] = "gaussian"
     """The distribution of continuous actions. tanh and beta stay within the bounds; the rest are clipped."""
     initial_std: Positive | None = None
-    """A Gaussian policy's first standard deviation. Default: 1.2 / sqrt(the action's size), up to 1."""
+    """A Gaussian's first standard deviation. Default: 0.85, or 1.2 / sqrt(n) for n > 3 actions."""
     normalize_observations: bool = True
     """Standardise the policy's inputs by the statistics of earlier batches."""
     cg_steps: Count = 20

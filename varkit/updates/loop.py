@@ -101,7 +101,7 @@ def _require_room(config: TrainConfig, simulator: Simulator, first: Iterate) -> 
 
 def first_std(config: TrainConfig, size: int) -> float:
     """Noise of 1 in each of many joints is a stumble. With few, less of it settles on the first gait."""
-    return config.initial_std or min(1.0, 1.2 / size**0.5)
+    return config.initial_std or (0.85 if size <= 3 else 1.2 / size**0.5)
 
 
 def first_iterate(config: TrainConfig, simulator: Simulator, estimator: Estimator) -> Iterate:
