@@ -48,6 +48,12 @@ class Unseeded(Closed):
     def weigh(self, batch, rng):
         return varkit.Weights(np.random.default_rng().normal(size=len(batch.returns))), self
 
+class Changing(Running):
+    def weigh(self, batch, rng):
+        weights, following = super().weigh(batch, rng)
+        self.mean = following.mean
+        return weights, self
+
 class Picky:
     def __init__(self, needed): ...
 
@@ -209,6 +215,16 @@ def test_a_comparison_and_a_trial_take_names_and_classes_together(mine):
     result = varkit.trial("run", candidates=candidates, steps=320, budget=40_000)
     labels = [x for values in result.coords.values() for x in values.values.tolist()]
     assert {"folds=4,pooled=true", "baseline=rloo", "estimator=mine:Running,capg=false"} <= set(labels)
+
+
+def test_workers_that_began_before_the_import_measure_the_users_class_even_if_it_changes_itself(
+    mine, finished_run
+):
+    options = {"estimators": ["mine:Running", "mine:Changing"], "replicates": 30, "episodes": 4, "folds": ()}
+    with varkit.workers(1) as mapper:
+        there = varkit.compare(finished_run, **options, mapper=mapper)["variance"]
+    here = varkit.compare(finished_run, **options)["variance"]
+    assert there.equals(here) and np.array_equal(*here.sel(estimator=options["estimators"]).values)
 
 
 def test_a_study_crosses_names_and_classes_on_two_workers(mine):

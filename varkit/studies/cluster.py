@@ -58,7 +58,7 @@ class Workers:
 
     def __call__(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         """Results in order. Only a few are under way at once, so memory does not grow with their number."""
-        task, waiting = _Task(function, tuple(gymnasium.registry)), iter(items)
+        task, waiting = _Task(cloudpickle.dumps(function), tuple(gymnasium.registry)), iter(items)
         running: deque[tuple[Any, distributed.Future]] = deque()
         while True:
             room = 3 * max(1, sum(self.client.nthreads().values())) - len(running)
@@ -78,7 +78,7 @@ class Workers:
 
     def outcomes(self, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         """Each item's index, with its result or the exception that it raised, as it finishes."""
-        task, suspects = _Task(function, tuple(gymnasium.registry)), []
+        task, suspects = _Task(cloudpickle.dumps(function), tuple(gymnasium.registry)), []
         for index, outcome in self._together(task, items, range(len(items))):
             if isinstance(outcome, _WorkerDied) and len(items) > 1:
                 suspects.append(index)
@@ -110,14 +110,7 @@ class Workers:
             finished.add(again)
 
     def _submit(self, task: _Task, item: Any, priority: int = 0) -> distributed.Future:
-        return self.client.submit(task, _Sealed(item), pure=False, priority=priority)
-
-
-class _Sealed:
-    """Keeps Dask from looking for its own tasks inside an argument."""
-
-    def __init__(self, item: Any) -> None:
-        self.item = item
+        return self.client.submit(task, cloudpickle.dumps(item), pure=False, priority=priority)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,9 +119,12 @@ class _Task:
 
     Which ids a function makes cannot be told beforehand, and a worker's own spec of the same id may differ.
     So a task carries the ids alone. It stops where it first reads a spec, and is sent again with that one.
+
+    The function and its item travel as bytes. Dask would open them before the working folder is searched, and
+    a worker that cannot import one of the user's classes there dies without a word.
     """
 
-    function: Callable[[Any], Any]
+    function: bytes
     ids: tuple[str, ...]
     specs: dict[str, bytes] = field(default_factory=dict)
     folder: WorkingFolder = field(default_factory=WorkingFolder.here)
@@ -139,12 +135,12 @@ class _Task:
         except Exception as error:
             raise UsageError(f"the registration of {env_id} cannot be sent to a worker: {error}") from error
 
-    def __call__(self, sealed: _Sealed) -> Any:
+    def __call__(self, item: bytes) -> Any:
         try:
             with self.folder.searched():
                 specs = {env_id: cloudpickle.loads(spec) for env_id, spec in self.specs.items()}
                 with _REGISTRY.showing(self.ids, specs):
-                    return self.function(sealed.item)
+                    return cloudpickle.loads(self.function)(cloudpickle.loads(item))
         except _Wanted as wanted:
             return _Wanted(wanted.id)
         except SystemExit as error:

@@ -1,10 +1,12 @@
 """The estimators that a comparison measures, and the first fit of those that need one."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import joblib
+import numpy as np
 
 from varkit.agents.record import Agent
 from varkit.baselines import AdvantageModel, Baseline, TDBaseline
@@ -13,7 +15,7 @@ from varkit.config.probes import CompareConfig
 from varkit.config.settings import TrainConfig
 from varkit.core.errors import UsageError
 from varkit.core.seeding import stream
-from varkit.estimators import Batch, Estimator, PolicyGradient, needs_of
+from varkit.estimators import Batch, Estimator, Needs, PolicyGradient, Weights, needs_of
 from varkit.estimators.catalog import VALUE_FUNCTIONS, estimator_of
 from varkit.estimators.frozen import FixedCritic, Frozen, fit_thoroughly, with_fitted_actions
 from varkit.estimators.own import named_code
@@ -27,6 +29,20 @@ class Row:
     fit_action: bool = False
     frozen: bool = False
     bootstrap: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class _Copied:
+    """The user's estimator. Each replicate starts from it as it was made, even if it changes itself."""
+
+    estimator: Estimator
+
+    @property
+    def needs(self) -> Needs:
+        return needs_of(self.estimator)
+
+    def weigh(self, batch: Batch, rng: np.random.Generator) -> tuple[Weights, Estimator]:
+        return deepcopy(self.estimator).weigh(batch, rng)
 
 
 def names_of(config: CompareConfig, strict: bool = True) -> dict[str, Name]:
@@ -101,7 +117,7 @@ def _built_in(name: Name, **start: Any) -> PolicyGradient:
 
 def _row(name: Name, agent: Agent, gae_lambda: float, beside: Baseline, fit_beside: bool) -> Row:
     if name.own:
-        return Row(estimator_of(name))
+        return Row(_Copied(estimator_of(name)))
     _require_consistent(name)
     standard, frozen = "standard" in name.of_agent, bool(name.of_agent - {"gae"})
     estimator = _built_in(name, **({"gae_lambda": gae_lambda} if standard or "gae" in name.of_agent else {}))
