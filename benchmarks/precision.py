@@ -33,7 +33,7 @@ GROUPS = {
     "held-out": ("ppo/Hopper-v3_1", "trained/HalfCheetah-v5-6", "trained/Walker2d-v5-6"),
 }
 TERMS = {"action": "Ideal-state action term", "state": "State term"}
-RUNS = 2
+RUNS = 1
 """Of varkit, at its default budget."""
 BATCHES, EPISODES, STATES = 20, 8, 40
 """Of the five-rollout scheme: its batches, and what each holds."""

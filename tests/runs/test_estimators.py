@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import varkit
-from tests.common import assert_same_numbers, last_state
+from tests.common import assert_same_numbers, last_state, sample
 from varkit import TrainConfig, UsageError
 from varkit.agents.checkpoint import list_checkpoints
+from varkit.baselines import MeanBaseline
 from varkit.cli import main
 from varkit.config.changes import change_of
 from varkit.config.editions import EDITIONS
@@ -217,14 +218,38 @@ def test_a_comparison_and_a_trial_take_names_and_classes_together(mine):
     assert {"folds=4,pooled=true", "baseline=rloo", "estimator=mine:Running,capg=false"} <= set(labels)
 
 
-def test_workers_that_began_before_the_import_measure_the_users_class_even_if_it_changes_itself(
-    mine, finished_run
-):
+def test_workers_that_began_earlier_measure_a_class_that_changes_itself(mine, finished_run):
     options = {"estimators": ["mine:Running", "mine:Changing"], "replicates": 30, "episodes": 4, "folds": ()}
     with varkit.workers(1) as mapper:
         there = varkit.compare(finished_run, **options, mapper=mapper)["variance"]
     here = varkit.compare(finished_run, **options)["variance"]
     assert there.equals(here) and np.array_equal(*here.sel(estimator=options["estimators"]).values)
+
+
+def test_an_object_that_changes_itself_is_checked_and_cross_fitted_as_one_that_does_not(mine):
+    kept, changing = (varkit.check_estimator(f"mine:{x}", replicates=200) for x in ("Running", "Changing"))
+    assert kept == changing
+
+    class Mean:
+        def fit(self, steps, rng):
+            self.mean = steps.targets.mean()
+            return self
+
+        def predict(self, observations, times):
+            return np.full(len(times), self.mean)
+
+    batch = sample(varkit.problems.lqg(), 4)
+    own, built_in = (
+        varkit.PolicyGradient(x).weigh(batch, np.random.default_rng(0))[0] for x in (Mean(), MeanBaseline())
+    )
+    assert own.weights == pytest.approx(built_in.weights)
+
+
+def test_a_run_with_groups_is_compared_with_the_linear_baseline(tmp_path):
+    varkit.train(**RUN, estimator="rloo", out=tmp_path)
+    table = varkit.compare(tmp_path, replicates=30, episodes=4, gae_lambdas=(), estimators=["linear"])
+    assert np.array_equal(*table["variance"].sel(estimator=["K=4", "linear"]).values)
+    assert table.attrs["k_baseline"] == "linear"
 
 
 def test_a_study_crosses_names_and_classes_on_two_workers(mine):

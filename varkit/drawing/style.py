@@ -85,6 +85,7 @@ def legend(figure: Figure) -> None:
             columns = np.array_split(inches, ceil(len(entries) / rows))
             if sum(map(max, columns)) < figure.get_figwidth():
                 break
+        figure.set_figheight(figure.get_figheight() + 0.18 * max(rows - 2, 0))
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=len(columns))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from varkit.core.errors import UsageError
-from varkit.estimators.protocol import Batch, Estimator, Needs, Weights, held_out_values, needs_of
+from varkit.estimators.protocol import Batch, Estimator, Needs, Weights, held_out_values, needs_of, unshared
 from varkit.policies import Beta, Gaussian, TanhGaussian
 from varkit.policies.choices import is_discrete
 from varkit.policies.clipped import ClippedGaussian, Rescored
@@ -46,7 +46,7 @@ class ClippedScores:
 
     def weigh(self, batch: Batch, rng: np.random.Generator) -> tuple[Weights, "ClippedScores"]:
         clipped = as_clipped(batch)
-        weights, following = self.estimator.weigh(clipped, rng)
+        weights, following = unshared(self.estimator).weigh(clipped, rng)
         if clipped is not batch and weights.correction is not None:
             raise UsageError("capg cannot follow an estimator whose correction is for the unclipped action")
         return replace(weights, family=clipped.policy.family), ClippedScores(following)

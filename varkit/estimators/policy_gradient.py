@@ -22,7 +22,7 @@ from varkit.episodes.returns import Critic, discounted_sums, gae, mean_and_sprea
 from varkit.estimators.clipping import as_clipped
 from varkit.estimators.groups import GroupBaseline
 from varkit.estimators.pooling import Earlier
-from varkit.estimators.protocol import Batch, Needs, Weights
+from varkit.estimators.protocol import Batch, Needs, Weights, unshared
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,7 +227,7 @@ class PolicyGradient(KnowsGiven):
             rest = [slice(folds[-1].stop, len(steps.times))] * (folds[-1].stop < len(steps.times))
             return self.baseline.fit_folds(steps, folds + rest)[: len(folds)]
         return [
-            self.fitted[k % len(self.fitted)].fit(_others(steps, folds, k), stream)
+            unshared(self.fitted[k % len(self.fitted)]).fit(_others(steps, folds, k), stream)
             for k, stream in enumerate(rng.spawn(len(folds)))
         ]
 
@@ -237,7 +237,7 @@ class PolicyGradient(KnowsGiven):
         """Fold k's targets come from its own state baseline, because every other one has seen fold k."""
         fits = []
         for k, stream in enumerate(rng.spawn(len(folds))):
-            phi = self.fitted_actions[k % len(self.fitted)]
+            phi = unshared(self.fitted_actions[k % len(self.fitted)])
             fits.append(
                 phi.fit(action_targets(phi, states[k], _others(steps, folds, k), self.gae_lambda), stream)
             )

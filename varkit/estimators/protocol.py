@@ -1,10 +1,12 @@
 """What an estimator is given and what it returns. The trainer and the probes use the same objects."""
 
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from math import ceil
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from varkit.episodes.returns import discounted_returns
 from varkit.episodes.trajectories import Trajectories
 from varkit.policies import Family, Jacobian, Policy
 from varkit.simulators.spaces import Bounds
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,6 +193,14 @@ class Needs:
     def enough(self, episodes: float) -> int:
         """The least batch that it can take, of at least that many episodes."""
         return ceil(max(episodes, self.episodes) / self.group_size) * self.group_size
+
+
+def unshared(part: T) -> T:
+    """An estimator or a baseline that may change itself. The user's is copied, where it can be."""
+    if not type(part).__module__.startswith("varkit."):
+        with suppress(Exception):
+            return deepcopy(part)
+    return part
 
 
 def needs_of(estimator: Estimator) -> Needs:

@@ -216,5 +216,5 @@ def _draw(
     draw_intervals(ax, at, series, on_log, joined, may_be_zero=panel.scale == "level", line=line)
     if values.isnull().all():
         ax.set_yticks([])
-    names = {POLICY: "training steps", "folds": "K in training", chart.own: ""}
+    names = {POLICY: "training steps", "folds": "K in training", "estimator": "trained with", chart.own: ""}
     ax.set(xlabel=wrapped(names.get(x, x), 30), ylabel=wrapped(panel.text, 25))

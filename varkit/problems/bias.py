@@ -13,6 +13,7 @@ from varkit.core.seeding import stream
 from varkit.core.threads import chunks, serial_blas
 from varkit.episodes.rollout import collect
 from varkit.estimators import Batch, Estimator, PolicyGradient, Weights, named_estimator, needs_of
+from varkit.estimators.protocol import unshared
 from varkit.problems import Problem, bounded, tabular
 from varkit.results.formatting import percent
 from varkit.simulators.spaces import bounds_of
@@ -109,7 +110,7 @@ def _replicates(
             simulator, problem.policy, (part.stop - part.start) * shown * episodes, rng, group_size=size
         )
         for first in range(0, len(data.lengths), shown * episodes):
-            current = estimator
+            current = unshared(estimator)
             for start in range(first, first + shown * episodes, episodes):
                 batch = Batch(
                     data.select(start, start + episodes),

@@ -34,6 +34,11 @@ def overview(result: xr.Dataset, *rows: list[str]) -> Table:
         ["episode length", show(result["episode_length"])],
     ]
     steps = ["simulator steps", f"{result.attrs['simulator_steps']:,}"]
+    if "simulator" in result.attrs:
+        steps[1] += f" ({result.attrs['simulator']})"
+    arguments = [["argument " + key, str(x)] for key, x in (config.get("env_kwargs") or {}).items()]
     return Table(
-        f"{config['env']}, gamma {config['gamma']:g}", ["quantity", "value"], [*episodes, *rows, steps]
+        f"{config['env']}, gamma {config['gamma']:g}",
+        ["quantity", "value"],
+        [*arguments, *episodes, *rows, steps],
     )

@@ -25,7 +25,7 @@ from varkit.runs.folder import as_begun, claim, last_checkpoint, require_same_ru
 from varkit.runs.own import OwnEstimator, require_same_estimator
 from varkit.runs.probing import RunProbes, is_due
 from varkit.runs.record import recorded_settings, run_dataset
-from varkit.runs.unused import require_applied
+from varkit.runs.unused import require_applied, unused_in_training
 from varkit.simulators import EnvSpec, Simulator, make_simulator, traits_of
 from varkit.simulators.make import kind_of
 from varkit.updates import RECORDS, Iterate, build_rule, first_iterate, iterates
@@ -74,6 +74,12 @@ def train(
         for note in traits_of(simulator).notes:
             log.info("%s", note)
         first = _checkpoint(config, start, {name: [] for name in RECORDS}, own)
+        if (
+            config.estimator
+            and config.capg
+            and "capg" in unused_in_training(config, is_discrete(start.policy.family))
+        ):
+            log.info("capg changes nothing here, since no action is ever clipped")
         if not begun:
             require_applied(config, estimator, is_discrete(start.policy.family))
             probes.measure(first, None)

@@ -49,7 +49,7 @@ def own_dim(values: xr.DataArray, name: str) -> str:
 
 
 def caption(key: str, value: Any) -> str:
-    if key in ("env", "algo", "cell"):
+    if key in ("env", "algo", "cell", "estimator"):
         return str(value).removeprefix("varkit/")
     return f"{'K' if key == 'folds' else key} = {label(value)}"
 

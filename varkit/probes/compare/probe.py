@@ -22,7 +22,7 @@ from varkit.episodes.truncation import time_limit
 from varkit.estimators import Batch, Estimator, PolicyGradient, needs_of
 from varkit.probes.compare.own import Episodes, Signals, batching_of, own_batches
 from varkit.probes.compare.replicates import ComparisonSums, ReplicateOrder, Replication
-from varkit.probes.compare.rows import Row, first_fitted, own_code, rows_of
+from varkit.probes.compare.rows import Row, baseline_name, first_fitted, own_code, rows_of
 from varkit.probes.compare.summary import comparison_dataset
 from varkit.probes.compare.tables import tables
 from varkit.probes.fitting import FIT_SHARE, thorough_regressor
@@ -52,7 +52,9 @@ def measure(
         if period != own.period:
             design = replace(design, own=replace(own, period=period))
             sums = runner.totals("drifting", ComparisonSums, design, _orders(design, config.replicates))
-    return _result(runner, design, config, sums).assign_attrs(fit_steps=fit_steps)
+    return _result(runner, design, config, sums).assign_attrs(
+        fit_steps=fit_steps, k_baseline=baseline_name(subject.agent, config)
+    )
 
 
 def _lengths(sums: ComparisonSums) -> np.ndarray:

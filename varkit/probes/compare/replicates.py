@@ -12,6 +12,7 @@ from varkit.core.seeding import stream
 from varkit.episodes.streams import Streams
 from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch, Estimator, Needs, Weights, held_out_values, needs_of
+from varkit.estimators.protocol import unshared
 from varkit.policies import Policy
 from varkit.probes.compare.cosine import FoldSteps
 from varkit.probes.compare.gradients import kept
@@ -158,7 +159,7 @@ class Replication:
         folds = (
             FoldSteps(batch, *self.fold_steps, bool(self.sketch)) if self.fold_steps and not name[1] else None
         )
-        for estimator, needs in zip(self.estimators.values(), self.needs, strict=True):
+        for estimator, needs in zip(map(unshared, self.estimators.values()), self.needs, strict=True):
             # Every row draws the same numbers, so that adding a row changes no other.
             rng, started = stream(self.seed, "fit", *name), perf_counter()
             own, earlier = pairs[needs.group_size]

@@ -1,12 +1,10 @@
 """The estimators that a comparison measures, and the first fit of those that need one."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import joblib
-import numpy as np
 
 from varkit.agents.record import Agent
 from varkit.baselines import AdvantageModel, Baseline, TDBaseline
@@ -15,10 +13,12 @@ from varkit.config.probes import CompareConfig
 from varkit.config.settings import TrainConfig
 from varkit.core.errors import UsageError
 from varkit.core.seeding import stream
-from varkit.estimators import Batch, Estimator, Needs, PolicyGradient, Weights, needs_of
+from varkit.estimators import Batch, Estimator, PolicyGradient, needs_of
 from varkit.estimators.catalog import VALUE_FUNCTIONS, estimator_of
 from varkit.estimators.frozen import FixedCritic, Frozen, fit_thoroughly, with_fitted_actions
 from varkit.estimators.own import named_code
+
+RUNS_OWN = "the run's own"
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,20 +29,6 @@ class Row:
     fit_action: bool = False
     frozen: bool = False
     bootstrap: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class _Copied:
-    """The user's estimator. Each replicate starts from it as it was made, even if it changes itself."""
-
-    estimator: Estimator
-
-    @property
-    def needs(self) -> Needs:
-        return needs_of(self.estimator)
-
-    def weigh(self, batch: Batch, rng: np.random.Generator) -> tuple[Weights, Estimator]:
-        return deepcopy(self.estimator).weigh(batch, rng)
 
 
 def names_of(config: CompareConfig, strict: bool = True) -> dict[str, Name]:
@@ -62,6 +48,12 @@ def own_code(config: Any) -> str:
     return " ".join(named_code(name.own) for name in names if name.own)
 
 
+def baseline_name(agent: Agent, config: CompareConfig) -> str:
+    """That of the rows K=... A run with groups has none to give them."""
+    fits = agent.estimator is not None and agent.estimator.group is None
+    return config.baseline or (RUNS_OWN if fits else "linear")
+
+
 def _is_beside_k(name: Name) -> bool:
     """Whether it takes the baseline of the rows K=..., so as to differ from those in its own parts alone."""
     modifies = (
@@ -77,7 +69,7 @@ def rows_of(
     if config.baseline in ("leave-one-out", *GROUP_BASELINES):
         instead = "give baseline = time, or " * (config.baseline == "leave-one-out")
         raise UsageError(f"{config.baseline} has no K: {instead}add it as a row with estimators")
-    if config.baseline is None and agent.estimator is not None:
+    if agent.estimator is not None and baseline_name(agent, config) == RUNS_OWN:
         baseline = agent.estimator.fitted[0]
     else:
         baseline = _built_in(Name({"baseline": config.baseline or "linear"})).baseline
@@ -117,7 +109,7 @@ def _built_in(name: Name, **start: Any) -> PolicyGradient:
 
 def _row(name: Name, agent: Agent, gae_lambda: float, beside: Baseline, fit_beside: bool) -> Row:
     if name.own:
-        return Row(_Copied(estimator_of(name)))
+        return Row(estimator_of(name))
     _require_consistent(name)
     standard, frozen = "standard" in name.of_agent, bool(name.of_agent - {"gae"})
     estimator = _built_in(name, **({"gae_lambda": gae_lambda} if standard or "gae" in name.of_agent else {}))

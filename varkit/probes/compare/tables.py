@@ -11,6 +11,8 @@ def tables(result: xr.Dataset) -> list[Table]:
     if is_over_training(result):
         return _over_training(result)
     rows = [["|g|^2", show(result["gradient_norm2"])]]
+    if "k_baseline" in result.attrs:
+        rows.append(["baseline of the rows K", result.attrs["k_baseline"]])
     if "own_variance" in result:
         rows.append(["the agent's own batch", result.attrs["batches"]])
         rows.append(["variance of its mean gradient", show(result["own_variance"])])
