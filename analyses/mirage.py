@@ -14,7 +14,7 @@ CELLS = {
     "Humanoid, plain": ("Humanoid", "mlp"),
 }
 """Each task, and the value function that is learned on it."""
-ITERATIONS = {"HalfCheetah": [25, 50, 100, 175, 250], "Humanoid": [25, 100]}
+ITERATIONS = {"HalfCheetah": [25, 50, 100, 250], "Humanoid": [25, 100]}
 BUDGETS = {"HalfCheetah": 1_000_000, "Humanoid": 250_000}
 SERIES = {
     "trajectory": ("none", "trajectory", "trajectory"),

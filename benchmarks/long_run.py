@@ -23,7 +23,7 @@ from varkit.results.tables import Table
 from varkit.stats.estimate import Estimate
 
 FIRST_BUDGET, SHORT_BUDGET, RUNS = 5_000_000, 400_000, 40
-SECONDS, FILL = 600, 0.95
+SECONDS, FILL = 300, 0.95
 """The time to spend, and the share of what is left of it that the second call plans for."""
 CELLS = {
     "trajectory": ("state", "trajectory"),
