@@ -13,7 +13,7 @@ from varkit.results.tables import Table
 def run(options: Namespace) -> Iterator[Table]:
     with TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)) / "commands"
-        varkit.train(env="HalfCheetah-v5", folds=4, iterations=25, out=folder / "run")
+        varkit.train(env="HalfCheetah-v5", baseline="linear", folds=4, iterations=25, out=folder / "run")
         compare = ["compare", folder / "run", "--folds", 1, 2, 4, 8, "--overwrite"]
         commands = {
             "demo": ["demo", "--out", folder / "demo"],
