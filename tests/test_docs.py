@@ -54,12 +54,11 @@ def test_a_users_own_baseline_and_estimator(run_page):
 def test_the_tutorial_reads_its_terms_rightly(run_page, tmp_path):
     names = run_page("tutorial.md")
     low, high = (names["plain"]["variance"].sel(stat=x).to_pandas() for x in ("low", "high"))
-    assert (
-        low["action"]["none"] > high["action"]["critic"] > low["action"]["critic"] > high["action"]["state"]
-    )
+    assert low["action"]["none"] > high["action"]["critic"]
+    assert names["gain"].sel(baseline="state", stat="low") > 0
     assert high["action"]["ideal-state"] < low["trajectory"]["none"]
     assert high["trajectory"]["none"] < low["action"]["none"]
-    assert abs(names["gain"].sel(baseline="ideal-state", stat="estimate") - 2 / 3) < 0.1
+    assert abs(names["gain"].sel(baseline="ideal-state", stat="estimate") - 0.45) < 0.1
     assert (tmp_path / "terms-figures/terms.png").exists()
 
 

@@ -33,7 +33,9 @@ class ExactGradient:
 
 def test_a_rule_from_outside_runs_through_the_loop():
     """The velocity is 1, 1.5 and 1.75, and a unit Gaussian's shift by d has a KL of d^2 / 2."""
-    config = varkit.TrainConfig(iterations=3, batch_steps=10, policy_sizes=(), normalize_observations=False)
+    config = varkit.TrainConfig(
+        iterations=3, batch_steps=10, policy_sizes=(), normalize_observations=False, initial_std=1.0
+    )
     simulator = ActionIsReward()
     first = first_iterate(config, simulator, ExactGradient())
     steps = list(iterates(config, Momentum(0.1), simulator, first, threads=1))

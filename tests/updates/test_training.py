@@ -82,7 +82,7 @@ def test_the_fold_cosine_predicts_the_kl_of_parameter_averaging(average, factor)
 
 
 def test_tnpg_discards_a_step_that_trpo_cuts_back(tmp_path):
-    options = SMALL_RUN | {"max_kl": 30.0, "cg_damping": 1e-5, "iterations": 1}
+    options = SMALL_RUN | {"max_kl": 30.0, "cg_damping": 1e-5, "iterations": 1, "initial_std": 1.0}
     trpo, tnpg = (varkit.train(**options, algo=algo, out=tmp_path / algo) for algo in ("trpo", "tnpg"))
     assert trpo["line_search_trials"].item() > 1
     assert [OUTCOMES[run["line_search"].item()] for run in (trpo, tnpg)] == ["accepted", "kl-exceeded"]
