@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from varkit.baselines.protocol import Control, Steps
-from varkit.baselines.regression import Regressor, indicators
+from varkit.baselines.regression import Regressor, indicators, with_time
 from varkit.core.errors import UsageError
 from varkit.core.reprs import short_repr
 from varkit.policies import (
@@ -84,7 +84,7 @@ class NeuralActionBaseline:
         return Control(values, family.pathwise(outputs, None if self.linearized else actions, slope))
 
     def _state(self, observations: np.ndarray, times: np.ndarray) -> np.ndarray:
-        return np.concatenate([observations, self.timed * times[:, None]], axis=1, dtype=np.float32)
+        return with_time(observations, self.timed * times)
 
 
 def _taken(family: Family, actions: np.ndarray) -> tuple[np.ndarray, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from varkit.baselines.protocol import Steps
-from varkit.baselines.regression import Regressor
+from varkit.baselines.regression import Regressor, with_time
 from varkit.core.memory import row_chunks
 from varkit.core.reprs import short_repr
 from varkit.episodes.returns import time_left
@@ -34,7 +34,7 @@ class NeuralBaseline:
         # The rate head counts the time already lost, so that it starts near 0, in units that suit targets of
         # spread 1. That only shifts a multiple of it into the value head.
         lost = 4 * (time_left(times, self.gamma, self.horizon) - 1)
-        inputs = np.concatenate([observations, times[:, None]], axis=1, dtype=np.float32)
+        inputs = with_time(observations, times)
         return inputs, np.concatenate([ones, lost[:, None]], axis=1, dtype=np.float32)
 
     def fit(self, steps: Steps, rng: np.random.Generator) -> "NeuralBaseline":

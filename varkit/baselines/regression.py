@@ -20,6 +20,11 @@ VALIDATION_ROWS = 20_000
 VALIDATIONS = 20
 
 
+def with_time(observations: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """(n, observation size + 1): a network's inputs."""
+    return np.concatenate([observations, times[:, None]], axis=1, dtype=np.float32)
+
+
 def indicators(columns: np.ndarray, count: int) -> np.ndarray:
     """(n, count): 1 in each row's `columns` (n, choices)."""
     table = np.zeros((len(columns), count), np.float32)

@@ -10,7 +10,7 @@ import numpy as np
 
 from varkit.baselines.neural import NeuralBaseline
 from varkit.baselines.protocol import Control, Steps
-from varkit.baselines.regression import Regressor
+from varkit.baselines.regression import Regressor, with_time
 from varkit.core.reprs import short_repr
 from varkit.policies import Policy
 
@@ -83,7 +83,7 @@ class AdvantageModel:
         scales = np.maximum(scales, max(LEAST_SCALE * scales.max(), 1e-3))
         # The first head takes up what depends on the state alone, and is no part of phi.
         heads = np.concatenate([np.ones((len(scores), 1)), scores / scales], axis=1, dtype=np.float32)
-        fitted = self.regressor.fit(_inputs(steps.observations, steps.times), heads, steps.targets, rng)
+        fitted = self.regressor.fit(with_time(steps.observations, steps.times), heads, steps.targets, rng)
         return replace(self, regressor=fitted, scales=scales)
 
     def control(
@@ -92,9 +92,5 @@ class AdvantageModel:
         family, outputs = policy.family, policy.outputs(observations)
         if self.scales is None:
             return Control(np.zeros(len(times)), np.zeros(outputs.shape))
-        w = self.regressor.terms(_inputs(observations, times), 1 + len(self.scales))[:, 1:] / self.scales
+        w = self.regressor.terms(with_time(observations, times), 1 + len(self.scales))[:, 1:] / self.scales
         return Control(np.vecdot(w, family.score(outputs, actions)), family.fisher(outputs, w))
-
-
-def _inputs(observations: np.ndarray, times: np.ndarray) -> np.ndarray:
-    return np.concatenate([observations, times[:, None]], axis=1, dtype=np.float32)

@@ -195,6 +195,11 @@ class Needs:
         return ceil(max(episodes, self.episodes) / self.group_size) * self.group_size
 
 
+def require_estimator(given: object, name: str) -> None:
+    if not callable(getattr(given, "weigh", None)):
+        raise UsageError(f"{name} is not an Estimator; for a Baseline, pass varkit.PolicyGradient(baseline)")
+
+
 def unshared(part: T) -> T:
     """An estimator or a baseline that may change itself. The user's is copied, where it can be."""
     if not type(part).__module__.startswith("varkit."):

@@ -17,6 +17,7 @@ from varkit.core.errors import UsageError
 from varkit.estimators import Estimator
 from varkit.estimators.catalog import own_estimator
 from varkit.estimators.own import code_digest, is_users, named_code
+from varkit.estimators.protocol import require_estimator
 from varkit.results.store import FORMAT_VERSION, write_atomically
 from varkit.runs.folder import read_record
 
@@ -46,10 +47,7 @@ class OwnEstimator:
             raise UsageError(f"the config names the estimator {config.estimator!r}, and another is given")
         if (estimator := own_estimator(config) if given is None else given) is None:
             return None
-        if not callable(getattr(estimator, "weigh", None)):
-            raise UsageError(
-                f"{estimator!r} is not an Estimator; for a Baseline, pass varkit.PolicyGradient(baseline)"
-            )
+        require_estimator(estimator, repr(estimator))
         used = _definitions(estimator)
         modules = {module for module, _ in used or ()}
         if config.own_estimator:

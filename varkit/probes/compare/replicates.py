@@ -87,35 +87,34 @@ class Replication:
 
     def __call__(self, order: ReplicateOrder) -> ComparisonSums:
         """The sums over the order's replicates."""
-        agent, needs = self.subject.agent, self.needs
-        previous, held_out = agent.previous_policy or agent.policy, any(x.held_out for x in needs)
-        lagged = any(x.earlier_batch and x.group_size == 1 for x in needs)
-        measured = self._sample(order, "measured", agent.policy, self.episodes)
-        earlier = self._sample(order, "earlier", previous, lagged * self.episodes)
-        fresh = self._sample(order, "held out", agent.policy, held_out * max(1, self.episodes // 8))
-        assert measured is not None
         # Episodes in groups are not independent, so a row that needs them has batches of its own.
-        grouped = {
-            size: tuple(
-                self._sample(order, f"{name} in groups of {size}", policy, wanted * self.episodes, size)
-                for name, policy, wanted in (
-                    ("measured", agent.policy, True),
-                    ("earlier", previous, any(x.earlier_batch and x.group_size == size for x in needs)),
-                )
-            )
-            for size in {x.group_size for x in needs} - {1}
-        }
+        pools = {size: self._pools(order, size) for size in sorted({1, *(x.group_size for x in self.needs)})}
+        held_out, measured = any(x.held_out for x in self.needs), pools[1][0]
+        fresh = self._sample(
+            order, "held out", self.subject.agent.policy, held_out * max(1, self.episodes // 8)
+        )
+        assert measured is not None
 
         def replicate(index: int) -> BatchSums:
             def part(pool: Batch | None) -> Any:
                 return pool and _part(pool, index, order.replicates)
 
-            pairs = {size: tuple(map(part, x)) for size, x in ({1: (measured, earlier)} | grouped).items()}
+            pairs = {size: tuple(map(part, x)) for size, x in pools.items()}
             return self._replicate(pairs, part(fresh), (order.group, order.first + index))
 
         total = sum(map(replicate, range(1, order.replicates)), start=replicate(0))
         total = replace(total, gradients=total.gradients.compact())
         return ComparisonSums(total, tally(measured), self._own_sums(order, measured))
+
+    def _pools(self, order: ReplicateOrder, group_size: int) -> tuple[Batch | None, Batch | None]:
+        """The episodes to measure in groups of this size, and the earlier ones if such a row needs them."""
+        agent, suffix = self.subject.agent, f" in groups of {group_size}" * (group_size > 1)
+        lagged = any(x.earlier_batch and x.group_size == group_size for x in self.needs)
+        previous = agent.previous_policy or agent.policy
+        return (
+            self._sample(order, "measured" + suffix, agent.policy, self.episodes, group_size),
+            self._sample(order, "earlier" + suffix, previous, lagged * self.episodes, group_size),
+        )
 
     def _stream(self, order: ReplicateOrder, name: str) -> np.random.Generator:
         return stream(self.seed, name, order.group, *[order.first] * (order.first > 0))

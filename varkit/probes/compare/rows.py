@@ -17,6 +17,7 @@ from varkit.estimators import Batch, Estimator, PolicyGradient, needs_of
 from varkit.estimators.catalog import VALUE_FUNCTIONS, estimator_of
 from varkit.estimators.frozen import FixedCritic, Frozen, fit_thoroughly, with_fitted_actions
 from varkit.estimators.own import named_code
+from varkit.estimators.protocol import require_estimator
 
 RUNS_OWN = "the run's own"
 
@@ -82,10 +83,7 @@ def rows_of(
     for label, row in [*named.items(), *((label, Row(x)) for label, x in own.items())]:
         if label in rows and (label in own or label != "none"):
             raise UsageError(f"two rows are named {label!r}")
-        if not callable(getattr(row.estimator, "weigh", None)):
-            raise UsageError(
-                f"{label!r} is not an Estimator; for a Baseline, pass varkit.PolicyGradient(baseline)"
-            )
+        require_estimator(row.estimator, repr(label))
         rows.setdefault(label, row)
     for label, row in rows.items():
         needs = needs_of(row.estimator)
