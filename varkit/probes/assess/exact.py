@@ -15,7 +15,8 @@ from varkit.episodes.returns import generalized_advantages
 from varkit.estimators import Batch, Estimator, Needs, PolicyGradient, Weights, needs_of
 from varkit.estimators.catalog import changed_estimator, run_estimator
 from varkit.estimators.own import made_estimator
-from varkit.probes.trial.forkers import RunForker, StreamForker
+from varkit.probes.trial.forkers import StreamForker
+from varkit.probes.trial.runs import RunForker
 from varkit.problems.bias import Verdict, check_estimator
 from varkit.stats.sums import Sums
 

@@ -25,9 +25,10 @@ from varkit.probes.compare.changes import Changes, change_named
 from varkit.probes.protocol import Figures, Probe
 from varkit.probes.runner import Runner
 from varkit.probes.subject import Subject
-from varkit.probes.trial.forkers import RunForker, StreamForker, own_names
+from varkit.probes.trial.forkers import StreamForker
 from varkit.probes.trial.forks import Forker, Forks, fork_cost, fresh_returns, label_of
 from varkit.probes.trial.probe import MARGIN, SHORTEST, WORTH_PROCESSES, checked_forker
+from varkit.probes.trial.runs import RunForker, own_names
 from varkit.probes.trial.search import changes_something
 from varkit.simulators import Simulator
 from varkit.stats.sums import Sums

@@ -34,8 +34,9 @@ from varkit.probes.compare.summary import GROUPS, NEVER_NEGATIVE, columns
 from varkit.probes.fitting import FIT_SHARE
 from varkit.probes.runner import Runner
 from varkit.probes.subject import Subject
-from varkit.probes.trial.forkers import RunForker, StreamForker
+from varkit.probes.trial.forkers import StreamForker
 from varkit.probes.trial.forks import Forker
+from varkit.probes.trial.runs import RunForker
 from varkit.probes.unseen import Seen, open_limits, tally
 from varkit.stats.estimate import Estimate, declare_never_negative
 from varkit.stats.jackknife import cross_sums, interval, pair_totals, positive_interval, ratio_to, totals

@@ -21,7 +21,8 @@ from varkit.estimators.catalog import changed_estimator
 from varkit.estimators.protocol import Values
 from varkit.policies import MLPPolicy
 from varkit.probes.subject import Subject
-from varkit.probes.trial.forkers import RunForker, StreamForker
+from varkit.probes.trial.forkers import StreamForker
+from varkit.probes.trial.runs import RunForker
 from varkit.simulators.protocol import baseline_horizon
 from varkit.updates.episodes import batch_episodes
 from varkit.updates.loop import all_equal, rule_of

@@ -22,8 +22,9 @@ from varkit.estimators.catalog import unused_by_estimator
 from varkit.policies import MLPPolicy
 from varkit.probes.subject import Subject
 from varkit.probes.trial import starts
-from varkit.probes.trial.forkers import RunForker, StreamForker
+from varkit.probes.trial.forkers import StreamForker
 from varkit.probes.trial.forks import Forker
+from varkit.probes.trial.runs import RunForker
 from varkit.updates.learner import Learner, Schedule
 from varkit.updates.normalizing import Running
 from varkit.updates.settings import unused_by_rule

@@ -22,7 +22,7 @@ from varkit.probes.protocol import Figures, Probe
 from varkit.probes.runner import Runner
 from varkit.probes.trial.code import how_to_apply
 from varkit.probes.trial.cost import CLASSIC_STEP, TASK_STEP
-from varkit.probes.trial.forkers import RunForker, StreamForker, own_names
+from varkit.probes.trial.forkers import StreamForker
 from varkit.probes.trial.forks import (
     PLACEBO,
     TEST_EPISODES,
@@ -35,6 +35,7 @@ from varkit.probes.trial.forks import (
     without_marks,
 )
 from varkit.probes.trial.library import LibraryForker
+from varkit.probes.trial.runs import RunForker, own_names
 from varkit.probes.trial.search import Search, changes_something, ranking
 from varkit.probes.trial.starts import Start
 from varkit.probes.trial.summary import tables, trial_dataset

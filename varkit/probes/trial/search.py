@@ -12,8 +12,9 @@ from varkit.core.errors import BudgetTooSmall, Diverged, UsageError
 from varkit.probes.compare.changes import measure_changes
 from varkit.probes.trial import diagnosis
 from varkit.probes.trial.diagnosis import Check
-from varkit.probes.trial.forkers import RunForker, StreamForker
+from varkit.probes.trial.forkers import StreamForker
 from varkit.probes.trial.forks import STEPS, Forker, Forks, Outcomes, label_of, without_marks
+from varkit.probes.trial.runs import RunForker
 from varkit.results.formatting import show
 
 SEEDS = 2
