@@ -24,7 +24,7 @@ from varkit.estimators import build_estimator
 from varkit.results.formatting import number, show
 from varkit.results.tables import Table
 from varkit.stats.seeds import bootstrap
-from varkit.updates.episodes import first_std
+from varkit.updates.runs import first_std
 
 TIANSHOU = {"Hopper-v5": 2046, "HalfCheetah-v5": 4471, "Walker2d-v5": 3827, "Ant-v5": 2867}
 """Its TRPO after at most a million steps on the v3 tasks: the best point of the mean curve of 10 seeds."""

@@ -85,7 +85,7 @@ class Agent:
     notes: tuple[str, ...] = ()
     """What the user should know about how the agent was read, such as a retired id that was mapped."""
     batching: Batching | None = None
-    """How the agent's library forms a batch. None for a varkit run, whose batches are whole episodes."""
+    """How the agent's library forms a batch. None for a varkit run, whose `training` says that."""
     learner: Learner | Iterate | Unforkable | None = None
     """What a trial needs to train it on: its settings, critic, optimiser state and running statistics."""
     origin: Origin | None = None

@@ -22,10 +22,12 @@ from varkit.baselines import (
     ZeroBaseline,
 )
 from varkit.config.editions import stored_config
+from varkit.config.estimator_names import VALUE_FUNCTIONS
 from varkit.config.settings import TrainConfig, as_json
 from varkit.core.errors import UsageError
+from varkit.episodes.playing import Position
 from varkit.estimators import Estimator, GroupBaseline, PolicyGradient, build_estimator
-from varkit.estimators.catalog import VALUE_FUNCTIONS, run_estimator
+from varkit.estimators.catalog import run_estimator
 from varkit.estimators.own import OwnEstimator, stored_digest
 from varkit.estimators.policy_gradient import Earlier
 from varkit.networks import Network, Normalizer
@@ -65,7 +67,10 @@ STORED: dict[type, dict[str, str]] = {
         "earlier": "earlier",
     },
     GroupBaseline: {"size": "size", "leave_out": "leave_out", "divide": "divide"},
-    Earlier: {"observations": "observations", "times": "times", "actions": "actions", "targets": "targets"},
+    Earlier: {
+        "observations": "observations", "times": "times", "actions": "actions", "targets": "targets",
+        "last": "last",
+    },
     TDBaseline: {"network": "network", "td_lambda": "td_lambda"},
     AdvantageModel: {"regressor": "regressor", "scales": "scales"},
     ZeroBaseline: {},
@@ -92,7 +97,7 @@ FAMILIES: dict[str, type] = {
     "categorical": Categorical, "multi-categorical": MultiCategorical, "multi-bernoulli": MultiBernoulli,
 }  # fmt: skip
 """The name in a checkpoint's header of each family."""
-ADDED: dict[str, Any] = {"timed": True} | dict.fromkeys(
+ADDED: dict[str, Any] = {"timed": True, "last": None} | dict.fromkeys(
     ("pooled", "capg", "trajectory_control", "relu", "steady"), False
 )
 """Each name that the earliest checkpoints lack, with the value that they all had."""
@@ -220,6 +225,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "iteration": checkpoint.iteration,
         "steps": checkpoint.steps,
         "episode_length": checkpoint.episode_length,
+        "episode_return": checkpoint.episode_return,
         "family": next(name for name, kind in FAMILIES.items() if type(policy.family) is kind),
         "sizes": policy.network.sizes,
         "activations": policy.network.activations,
@@ -231,6 +237,9 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     arrays |= {f"observations.{name}": np.asarray(x) for name, x in checkpoint.observations._asdict().items()}
     if checkpoint.own_state is not None:
         arrays["own_state"] = np.frombuffer(checkpoint.own_state, np.uint8)
+    if position := checkpoint.position:
+        arrays["streams.seeds"], arrays["streams.actions"] = position.seeds, np.concatenate(position.actions)
+        arrays["streams.lengths"] = np.array([len(actions) for actions in position.actions])
     arrays |= {f"rule.{name}": x for name, x in checkpoint.moments.items()}
     arrays |= {f"history.{name}": checkpoint.history[name] for name in HISTORY}
     np.savez(content := BytesIO(), allow_pickle=False, **arrays)
@@ -279,10 +288,17 @@ def _checkpoint(header: dict[str, Any], arrays: dict[str, np.ndarray], path: Pat
         moments={
             name: arrays[f"rule.{name}"] for name in ("step", "first", "second") if f"rule.{name}" in arrays
         },
+        episode_return=header.get("episode_return", np.nan),
+        position=_position(arrays) if config.streams and trained else None,
         history={name: arrays[f"history.{name}"] for name in HISTORY},
         own_state=arrays["own_state"].tobytes() if "own_state" in arrays else None,
         own_digest=stored_digest(Path(path).parent.parent) if "own_state" in arrays else None,
     )
+
+
+def _position(arrays: Mapping[str, np.ndarray]) -> Position:
+    ends = np.cumsum(arrays["streams.lengths"])
+    return Position(arrays["streams.seeds"], np.split(arrays["streams.actions"], ends[:-1]))
 
 
 def _observations(arrays: Mapping[str, np.ndarray]) -> Running:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from varkit.config.estimator_names import read_name
 from varkit.config.probes import CompareConfig, DecomposeConfig
-from varkit.config.settings import TrainConfig, as_json
+from varkit.config.settings import TrainConfig, as_json, usual_updates
 from varkit.config.validation import checked, named_fields
 from varkit.core.errors import UsageError
 
@@ -59,7 +59,7 @@ ADDED: dict[type, Keys] = {
         "max_grad_norm": 0.5, "env_kwargs": None, "family": "gaussian", "take_every_step": False,
         "estimator": None, "pooled": False, "capg": False, "trajectory_control": False, "td_lambda": 0.8,
         "group_size": 4, "fisher_steps": None, "final_kl": None, "fit_critic": False,
-        "probe_step_gain": False,
+        "probe_step_gain": False, "streams": 0, "initial_noise": 1.2,
     },
     DecomposeConfig: {"action_fit": "signal"},
     CompareConfig: {
@@ -82,6 +82,8 @@ SECOND_PAPER: Keys = {
     "baseline_sizes": [32, 32], "initial_std": 1.0, "cg_steps": 10, "capg": False, "fisher_steps": None,
     "take_every_step": True,
 }  # fmt: skip
+DEPENDENT = ("max_kl", "final_kl", "baseline_updates")
+"""Keys for which None asks for the default."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,20 @@ class Edition:
             if name := checked(kind, "estimator", given.get("estimator")):
                 named = read_name(name, kind).over(given.get("folds"))
                 usual = {key: x for key, x in usual.items() if key not in named}
+            usual |= self._dependent(usual | given)
+            given = {key: x for key, x in given.items() if x is not None or key not in DEPENDENT}
         return kind(**named_fields(kind, usual) | given)
+
+    def _dependent(self, keys: Keys) -> Keys:
+        """What the second release filled in, where today's config would fill in something else."""
+        filled: dict[str, Any] = {}
+        if self.defaults and keys["max_kl"] is None:
+            filled |= {"max_kl": 0.15, "final_kl": keys["final_kl"] or 0.02}
+        if self.defaults and keys.get("baseline_updates", 0) is None:
+            filled["baseline_updates"] = usual_updates(
+                checked(TrainConfig, "batch_steps", keys["batch_steps"]), 20
+            )
+        return filled
 
 
 RELEASED: tuple[Edition, ...] = (

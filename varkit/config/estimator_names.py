@@ -12,6 +12,8 @@ BaselineName = Literal[
     "none", "constant", "time", "leave-one-out", "linear", "mlp", "horizon", "optimal", "td", GroupName
 ]
 GROUP_BASELINES: tuple[str, ...] = get_args(GroupName)
+VALUE_FUNCTIONS = ("linear", "mlp", "horizon", "td")
+"""The baselines that estimate V, and so can serve as GAE's critic."""
 POOLED_FOLDS = 4
 NETWORK_KEYS = (
     "baseline_sizes",

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from varkit.config.env_kwargs import KEY, as_stored, storable
-from varkit.config.estimator_names import BaselineName, read_name
+from varkit.config.estimator_names import VALUE_FUNCTIONS, BaselineName, read_name
 from varkit.config.validation import KnowsGiven, checked, named_fields, stored_name, validate
 from varkit.core.errors import UsageError
 
@@ -20,6 +20,14 @@ MIN_UNITS = 30
 """The fewest episodes or replicate batches from which an interval is given."""
 MIN_SEEDS = 6
 """The fewest seeds on which a trial confirms a change."""
+MAX_STREAMS = 128
+"""The most by default. Each of varkit's simulators has room for them."""
+FOLLOWS = {
+    "final_kl": {"max_kl"},
+    "fit_critic": {"estimator"},
+    "streams": {"baseline", "gae_lambda", "estimator", "batch_steps", "folds"},
+}
+"""The defaults that a copy of a config works out again, when one of these keys changes."""
 FACTORY = "<function>"
 """A run's `env` where a function made the environment."""
 
@@ -70,13 +78,13 @@ class TrainConfig(KnowsGiven):
     iterations: Count = 250
     """Policy updates."""
     batch_steps: BatchSteps = 4000
-    """Steps in a batch, on average. A batch is whole episodes, their number fixed before sampling."""
+    """Steps in a batch. With whole episodes this is their mean, since their number is fixed beforehand."""
     max_kl: Positive | None = None
-    """The limit on one update's mean KL divergence. Default: 0.15 at the first, falling to 0.02."""
-    gamma: Fraction = 0.99
+    """The limit on one update's mean KL divergence. Default: 0.2 at the first, falling to 0.003."""
+    gamma: Fraction = 0.995
     """The discount."""
     gae_lambda: Fraction | None = None
-    """GAE's lambda; 1 gives plain returns. Default: 0.92 for td, 0.95 for another critic, else 1."""
+    """GAE's lambda. Default: 0.8 for td (0.92 on whole episodes), 0.95 for another critic, else 1."""
     horizon: Horizon | None = None
     """The most steps in an episode. Default: the environment's time limit."""
 
@@ -93,7 +101,7 @@ class TrainConfig(KnowsGiven):
     baseline_sizes: Sizes = (64, 64)
     """Hidden layers of a neural baseline."""
     baseline_updates: Count | None = None
-    """Adam steps in each fit of a neural baseline. Default: one for 20 steps of a batch, from 10 to 400."""
+    """Adam steps in each fit of a neural baseline. Default: one for 50 steps of a batch, from 10 to 400."""
     baseline_epochs: Count | None = None
     """Passes over the data in each fit. Takes the place of baseline_updates."""
     baseline_minibatch: Count = 256
@@ -108,12 +116,12 @@ class TrainConfig(KnowsGiven):
     family: Literal["gaussian", "state-dependent", "correlated", "tanh", "beta"] = "gaussian"
     """The distribution of continuous actions. tanh and beta stay within the bounds; the rest are clipped."""
     initial_std: Positive | None = None
-    """A Gaussian's first standard deviation. Default: 0.85, or 1.2 / sqrt(n) for n > 3 actions."""
+    """A Gaussian's first standard deviation. Default: 0.85, or initial_noise / sqrt(n) for n > 3 actions."""
     normalize_observations: bool = True
     """Standardise the policy's inputs by the statistics of earlier batches."""
-    cg_steps: Count = 20
+    cg_steps: Count = 10
     """Conjugate-gradient steps."""
-    cg_damping: NotNegative = 0.3
+    cg_damping: NotNegative = 1.0
     """Added to the diagonal of the Fisher matrix."""
     backtracks: Count = 15
     """TRPO's line-search tries, each 0.8 of the last."""
@@ -174,6 +182,10 @@ class TrainConfig(KnowsGiven):
     """TRPO and TNPG form the Fisher matrix from at most this many of a batch's steps."""
     fit_critic: bool | None = None
     """Give your own estimator the baseline as its critic, and apply standardize and scale. Default: yes."""
+    streams: Annotated[int, Field(ge=0, le=4096)] | None = None
+    """Environments that go on from batch to batch; 0 is whole episodes. Default: 16, with a critic."""
+    initial_noise: Positive = 0.85
+    """With over 3 actions and no initial_std, the root of the sum of the first variances."""
 
     _origin: InitVar[_Origin | None] = None
     """`dataclasses.replace` passes every field, so this is how a copy tells what was really given."""
@@ -227,16 +239,17 @@ class TrainConfig(KnowsGiven):
         """Fill in the keys that are None, so that a stored config holds what was done."""
         if origin:
             changed = self._changed(origin)
-            for key, leader in (("final_kl", "max_kl"), ("fit_critic", "estimator")):
-                if leader in changed and key not in changed and key not in origin.given:
+            for key, leaders in FOLLOWS.items():
+                if changed & leaders and key not in changed and key not in origin.given:
                     self._set(key, None)
         defaults: dict[str, Any] = {
             "capg": self.estimator is None and self.family != "correlated",
-            "baseline_updates": min(max(self.batch_steps // 20, 10), 400),
+            "baseline_updates": usual_updates(self.batch_steps),
+            "streams": self.usual_streams,
             "fit_critic": self.own_estimator is not None,
         }
         if self.max_kl is None:
-            defaults |= {"max_kl": 0.15, "final_kl": 0.02}
+            defaults |= {"max_kl": 0.2, "final_kl": 0.003}
         for key, value in defaults.items():
             if getattr(self, key) is None:
                 self._set(key, value)
@@ -248,6 +261,14 @@ class TrainConfig(KnowsGiven):
             raise UsageError(
                 "trajectory_control needs a phi whose mean is 0: set action_baseline = td as well"
             )
+
+    @property
+    def usual_streams(self) -> int:
+        """0 for plain returns, and for the user's own estimator, which may take episodes to be whole."""
+        if self.baseline not in VALUE_FUNCTIONS or self.gae_lambda == 1 or self.own_estimator:
+            return 0
+        streams = max(min(max(16, self.batch_steps // 250), MAX_STREAMS, self.batch_steps), self.folds)
+        return streams if streams <= MAX_STREAMS else 0
 
     @property
     def own_estimator(self) -> str | None:
@@ -278,8 +299,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         "capg": False,
         "cg_steps": 10,
         "fisher_steps": None,
+        "streams": 0,
     },
 }
+
+
+def usual_updates(batch_steps: int, steps_for_each: int = 50) -> int:
+    return min(max(batch_steps // steps_for_each, 10), 400)
 
 
 def kl_limit(max_kl: float, final_kl: float | None, iterations: int, done: Any) -> Any:

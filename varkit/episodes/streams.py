@@ -1,4 +1,4 @@
-"""The batches of Stable-Baselines3 and CleanRL, cut from independent whole episodes.
+"""The batches of an agent that trains on streams, cut from independent whole episodes.
 
 Under a frozen policy, a stream is such episodes end to end. So they are joined in a ring, and the streams
 are set down around it from a random origin. No step is lost to a run-in, and no batch is a first one: a sum
@@ -10,10 +10,12 @@ from math import ceil, gcd
 
 import numpy as np
 
+from varkit.episodes.trajectories import Trajectories
+
 
 @dataclass(frozen=True)
 class Batching:
-    """How Stable-Baselines3 and CleanRL form a batch: the next `n_steps` of `n_envs` streams of episodes."""
+    """How an agent forms a batch: the next `n_steps` of `n_envs` streams of episodes."""
 
     n_envs: int | None = None
     n_steps: int | None = None
@@ -26,6 +28,8 @@ class Batching:
     """The signal is made from rewards clipped to plus or minus this, in the environment's own units."""
     reward_scale: float = 1.0
     """What its normaliser divides rewards by."""
+    staggered: bool = False
+    """Whether the streams start evenly out of phase, as a varkit run's do, and not together."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,12 +81,14 @@ class Streams:
     def windows(self, lengths: np.ndarray, most: float, rng: np.random.Generator) -> Windows:
         """Successive batches that go round the ring about once between them, or `most` of those.
 
-        Streams start together. On a task of fixed length they stay in phase, so they lie whole episodes
-        apart here. Where lengths vary, their phases are independent, up to the lengths' common divisor.
+        On a task of fixed length, streams keep the phases that they started with. Where lengths vary, their
+        phases are independent, up to the lengths' common divisor.
         """
         size, period = int(lengths.sum()), gcd(self.period, *lengths.tolist())
         phases = rng.integers(max(1, int(np.median(lengths)) // period), size=self.n_envs)
         starts = (np.arange(self.n_envs) * size // self.n_envs // period + phases) * period
+        if self.batching.staggered:
+            starts += np.arange(self.n_envs) * period // self.n_envs
         grain = gcd(period, self.n_steps)
         starts += grain * rng.integers(size // grain)
         count = ceil(size / self.steps)
@@ -96,4 +102,25 @@ class Streams:
             kept = rng.permuted(kept, axis=1)[:, ::every]
         return Windows(
             rows.reshape(-1, self.steps), steps_left.reshape(-1, self.steps), kept, size / self.steps
+        )
+
+    def segments(self, ring: Trajectories, rows: np.ndarray) -> Trajectories:
+        """The batch that has these rows (N,) of the ring."""
+        is_cut = np.arange(1, self.steps + 1) % self.n_steps == 0
+        ends = np.flatnonzero(is_cut | (ring.steps_left[rows] == 0))
+        last, lengths = rows[ends], np.diff(ends, prepend=-1)
+        episodes, ended = ring.episodes[last], ring.steps_left[last] == 0
+        following = ring.observations[(last + 1) % len(ring)]
+        following[ended] = ring.last_observations[episodes[ended]]
+        return Trajectories(
+            observations=ring.observations[rows],
+            actions=ring.actions[rows],
+            rewards=ring.rewards[rows],
+            lengths=lengths,
+            terminated=ended & ring.terminated[episodes],
+            last_observations=following,
+            seeds=ring.seeds[episodes],
+            starts=ring.times[last] - lengths + 1,
+            streams=ends // self.n_steps,
+            cut=~ended,
         )

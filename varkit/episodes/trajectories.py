@@ -26,6 +26,7 @@ class Trajectories:
         seeds: (E,), each episode's reset seed, from which its actions replay it, unless it is one of a group.
         starts: (E,), the time step at which each segment begins. None for whole episodes.
         streams: (E,), ascending: the stream that each segment is from. None for whole episodes.
+        cut: (E,), True where a segment's episode goes on after the batch. None for whole episodes.
     """
 
     observations: np.ndarray
@@ -37,6 +38,7 @@ class Trajectories:
     seeds: np.ndarray
     starts: np.ndarray | None = None
     streams: np.ndarray | None = None
+    cut: np.ndarray | None = None
 
     def __repr__(self) -> str:
         shapes = f"observations {self.observations.shape}, actions {self.actions.shape}"

@@ -24,6 +24,7 @@ from varkit.config.estimator_names import (
     NETWORK_KEYS,
     SCALING_KEYS,
     SIGNAL_KEYS,
+    VALUE_FUNCTIONS,
     Name,
     read_name,
 )
@@ -34,9 +35,6 @@ from varkit.estimators.own import made_estimator
 from varkit.estimators.policy_gradient import GroupBaseline, PolicyGradient
 from varkit.estimators.protocol import Estimator
 
-USUAL_LAMBDA = {"linear": 0.95, "mlp": 0.95, "horizon": 0.95, "td": 0.92}
-VALUE_FUNCTIONS = tuple(USUAL_LAMBDA)
-"""The baselines that estimate V, and so can serve as GAE's critic."""
 PLAIN = {"baseline": "linear", "folds": 4, "gae_lambda": 1.0, "standardize": False}
 """What a name changes, outside training."""
 PLAIN_TD = {
@@ -92,10 +90,24 @@ def build_estimator(config: TrainConfig) -> PolicyGradient:
         pooled=config.pooled and "pooled" not in unused_by_estimator(config),
         action_baseline=actions.get(config.action_baseline),
         trajectory_control=config.trajectory_control,
-        gae_lambda=USUAL_LAMBDA.get(config.baseline, 1.0) if config.gae_lambda is None else config.gae_lambda,
+        gae_lambda=_usual_lambda(config) if config.gae_lambda is None else config.gae_lambda,
         ipg=config.ipg,
         **scaling,
     )
+
+
+def _usual_lambda(config: TrainConfig) -> float:
+    if config.baseline == "td":
+        return 0.8 if config.streams else 0.92
+    return 0.95 if config.baseline in VALUE_FUNCTIONS else 1.0
+
+
+def has_critic(estimator: PolicyGradient) -> bool:
+    """Whether its state baseline estimates V."""
+    baseline = estimator.baseline
+    if isinstance(baseline, NeuralBaseline):
+        return not baseline.score_weighted
+    return isinstance(baseline, TDBaseline | LinearBaseline)
 
 
 def run_estimator(config: TrainConfig, own: Estimator | None) -> PolicyGradient:

@@ -19,7 +19,7 @@ from varkit.baselines.protocol import COLUMNS, FitsFolds
 from varkit.config.validation import KnowsGiven
 from varkit.core.errors import UsageError
 from varkit.core.reprs import short_repr
-from varkit.episodes.returns import discounted_sums, end_values, generalized_advantages, mean_and_spread
+from varkit.episodes.returns import discounted_sums, generalized_advantages, mean_and_spread
 from varkit.estimators.protocol import (
     Batch,
     Estimator,
@@ -109,7 +109,6 @@ class Earlier:
     actions: np.ndarray | None = None
     targets: np.ndarray | None = None
     last: np.ndarray | None = None
-    """A checkpoint leaves it out, since its episodes are whole."""
 
     __repr__ = short_repr
 
@@ -136,7 +135,8 @@ class PolicyGradient(KnowsGiven):
     The batch's episodes are cut into K folds, and each fold's baselines are fitted on the others, as in Kota
     et al. (2017), *A K-fold Method for Baseline Estimation in Policy Gradient Algorithms*, arXiv:1701.00867.
     With lambda 1 and no standardising it is unbiased for any K, however bad the fit: a step's baselines have
-    seen nothing of its episode, so they are independent of its action.
+    seen nothing of its episode, so they are independent of its action. On streams the folds are whole
+    streams. A return that the batch cuts ends with the critic's value, whose error is then the only bias.
 
     Args:
         baseline: The state baseline. The default is 0.
@@ -306,7 +306,8 @@ class PolicyGradient(KnowsGiven):
             folds = batch.folds(1)
         else:
             folds = batch.folds(self.folds or max(2, batch.groups))
-        steps = self.earlier.after(batch.steps) if self.pooled else batch.steps
+        own_steps = self.bootstrapped(batch).steps
+        steps = self.earlier.after(own_steps) if self.pooled else own_steps
         states = self._fit_states(steps, folds, rng)
         actions = self._fit_actions(steps, folds, states, rng) if self.fitted_actions else []
         if self.lagged:
@@ -321,7 +322,7 @@ class PolicyGradient(KnowsGiven):
             fitted=tuple(states[:kept]),
             fitted_actions=tuple(actions[:kept]),
             own=own,
-            earlier=Earlier.of(batch.steps) if self.pooled else Earlier(),
+            earlier=Earlier.of(own_steps) if self.pooled else Earlier(),
         )
 
     def weights(
@@ -352,18 +353,32 @@ class PolicyGradient(KnowsGiven):
         return replace(raw, weights=(raw.weights - mean) * factor, correction=correction), float(spread)
 
     def _values(self, batch: Batch, folds: Sequence[slice], states: Sequence[Baseline]) -> Values:
-        """Each fold's from its own baseline. On streams, the agent's critic gives what follows a segment."""
+        """Each fold's from its own baseline."""
         data = batch.trajectories
         parts = zip(states, folds, strict=True)
         values = np.concatenate([_predict(b, data.observations[rows], data.times[rows]) for b, rows in parts])
-        if batch.from_streams:
-            return Values(values, batch.next_values[batch.last])
-        ends = end_values(data, None)
-        if self.bootstrap:
-            for baseline, rows in zip(states, folds, strict=True):
-                episodes = np.unique(data.episodes[rows])
-                ends[episodes] = end_values(data, baseline.predict)[episodes]
-        return Values(values, ends)
+        return Values(values, self._ends(batch, folds, states))
+
+    def _ends(self, batch: Batch, folds: Sequence[slice], states: Sequence[Baseline]) -> np.ndarray:
+        """The value of what follows each episode or segment. Another library's agent has its own critic's."""
+        data = batch.trajectories
+        if batch.from_streams and batch.critic is not None:
+            return batch.next_values[batch.last]
+        ends, goes_on = np.zeros(len(data.lengths)), ~data.terminated if self.bootstrap else data.cut
+        if goes_on is None:
+            return ends
+        times = data.times[data.offsets[1:] - 1] + 1
+        for baseline, rows in zip(states, folds, strict=True):
+            own = slice(data.episodes[rows.start], data.episodes[rows.stop - 1] + 1)
+            ends[own] = _predict(baseline, data.last_observations[own], times[own])
+        return np.where(goes_on, ends, 0)
+
+    def bootstrapped(self, batch: Batch) -> Batch:
+        """A run's streams, whose `returns` then end with the last fits' values where the batch cuts them."""
+        if batch.critic is not None or not batch.from_streams:
+            return batch
+        ends = self._ends(batch, batch.folds(len(self.fitted)), self.fitted)
+        return replace(batch, critic=Values(np.zeros(len(batch.trajectories)), ends))
 
     def _signal(self, batch: Batch, rng: np.random.Generator) -> tuple[Weights, Estimator | None]:
         """The advantages before any action baseline or scaling, and the next `own`."""

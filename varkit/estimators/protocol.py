@@ -57,8 +57,8 @@ class Values(NamedTuple):
 class Batch:
     """What an estimator is given: n steps from one policy, in the units that the agent trains in.
 
-    The steps are whole episodes, end to end. In a fork of another library's agent they are its streams, one
-    after the other, with the observations normalised as the policy saw them.
+    The steps are whole episodes, end to end; or, where the agent trains on streams, one stream after the
+    other. In a fork of another library's agent, the observations are normalised as the policy saw them.
 
     Args:
         trajectories: The episodes.

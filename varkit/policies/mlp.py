@@ -113,6 +113,11 @@ class MLPPolicy:
             )
         return _append(self.network.apply(self.layers, self.inputs(observations)), self.log_std)
 
+    def outputs_in_blocks(self, observations: np.ndarray, block: int) -> np.ndarray:
+        """`outputs`, with one product for each `block` rows. A block's bits then depend on no other block."""
+        inputs = self.inputs(observations).reshape(len(observations) // block, block, -1)
+        return _append(self.network.apply(self.layers, inputs).reshape(len(observations), -1), self.log_std)
+
     def linearize(self, observations: np.ndarray, threads: int = 1) -> "MLPJacobian":
         """The derivative of `outputs` with respect to `parameters`, at these observations."""
         parts = chunks(len(observations), CHUNK)

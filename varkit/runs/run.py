@@ -36,9 +36,10 @@ from varkit.runs.folder import (
     stored_settings,
 )
 from varkit.runs.probing import RunProbes, is_due
+from varkit.runs.spreading import Spreader
 from varkit.runs.unused import replaced_by_estimator, require_applied, unused_in_training
 from varkit.simulators import EnvSpec, Simulator, make_simulator, traits_of
-from varkit.simulators.make import kind_of
+from varkit.simulators.make import has_room, kind_of
 from varkit.updates import RECORDS, Iterate, first_iterate, iterates
 from varkit.updates.settings import run_settings
 from varkit.updates.trust_region import OUTCOMES
@@ -67,6 +68,9 @@ def train(
         options, estimator = options | {"estimator": estimator}, None
     options, factory = _unpacked(options)
     folder = None if out is None else Path(out)
+    chose_streams = "streams" in options or (config is not None and "streams" in config.given)
+    if isinstance(estimator, PolicyGradient) and not chose_streams:
+        options = options | {"streams": 0}
     config, own, complete = _with_estimator(config, options, estimator, folder)
     settings, threads = recorded_settings(config, complete), config.threads or available_cores()
     env = EnvSpec.of_run(config)
@@ -80,7 +84,12 @@ def train(
     with (
         serial_blas(),
         closing(make_simulator(env, threads=threads)) as simulator,
+        closing(Spreader(env, threads, config.iterations)) as spread,
     ):
+        if not chose_streams and not has_room(simulator, config.streams or 0):
+            config, settings = replace(config, streams=0), settings | {"streams": 0}
+        if not (config.streams or chose_streams or begun or config.preset == "paper"):
+            log.info("this run takes whole episodes. Compare it only with runs that have streams = 0")
         # Whatever can be refused is refused before the folder is touched.
         run_settings(config)
         start = first_iterate(config, simulator, run_estimator(config, own.first if own else None))
@@ -105,7 +114,7 @@ def train(
                 first, start = (saved, _resumed(saved, own, start))
             elif folder and own:
                 own.record(folder)
-            for checkpoint in _checkpoints(first, start, own, simulator, threads, progress):
+            for checkpoint in _checkpoints(first, start, own, simulator, threads, spread, progress):
                 if folder and not (path := checkpoint_path(folder, checkpoint.iteration)).exists():
                     write_checkpoint(checkpoint, path)
                 probes.measure(checkpoint, folder)
@@ -175,13 +184,14 @@ def _checkpoints(
     own: OwnEstimator | None,
     simulator: Simulator,
     threads: int,
+    spread: Spreader,
     progress: Progress,
 ) -> Iterator[Checkpoint]:
     """`last`, and each later one that is due to be saved or probed. `start` is at `last`, or before it."""
     config, history = last.config, {name: last.history[name].tolist() for name in RECORDS}
     progress("train", start.iteration, config.iterations)
     yield last
-    for iterate, record in iterates(config, simulator, start, threads):
+    for iterate, record in iterates(config, simulator, start, threads, spread.around):
         progress("train", iterate.iteration, config.iterations)
         repeated = iterate.iteration == last.iteration
         if repeated and not np.array_equal(iterate.policy.parameters, last.policy.parameters):

@@ -20,9 +20,13 @@ def unused_in_training(config: TrainConfig, discrete: bool = False) -> dict[str,
     if config.policy_sizes:
         unused.pop("linear_last_layer", None)
     if discrete:
-        unused |= dict.fromkeys(("family", "initial_std"), Unused("the actions are discrete"))
+        unused |= dict.fromkeys(
+            ("family", "initial_std", "initial_noise"), Unused("the actions are discrete")
+        )
     elif config.family == "beta":
-        unused["initial_std"] = Unused("a Beta policy starts uniform")
+        unused |= dict.fromkeys(("initial_std", "initial_noise"), Unused("a Beta policy starts uniform"))
+    elif config.initial_std:
+        unused["initial_noise"] = Unused("initial_std takes its place")
     if discrete or config.family in ("tanh", "beta"):
         unused["capg"] = Unused("no action is ever clipped", False)
     for name in BUILT_IN.keys() - config.probes:

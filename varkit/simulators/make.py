@@ -101,6 +101,11 @@ def is_simulator(candidate: object) -> bool:
     return all(hasattr(candidate, name) for name in ("reset", "step", "snapshot", "restore", "capacity"))
 
 
+def has_room(simulator: Simulator, streams: int) -> bool:
+    """Whether it can run that many streams. The user's own simulator need not be able to."""
+    return not streams or (hasattr(innermost(simulator), "restart") and streams <= simulator.capacity)
+
+
 def kind_of(simulator: Simulator) -> str:
     """Which simulator runs, as a result's attribute `simulator` names it.
 

@@ -85,6 +85,9 @@ def read_study(source: str | Path | Mapping[str, Any] | Study, edition: Edition 
         raise UsageError("the study has no grid: add a [grid] table of lists, such as folds = [1, 2, 4]")
     probes = tuple(_probe(kind, sections[kind], edition) for kind in probe_configs() if kind in sections)
     cells, asked = _cells(base, grid, extras, edition)
+    if any(not x.streams and "streams" not in x.given for x in asked if x.preset == "default"):
+        # One estimator needs whole episodes. Streams in the other cells would count as the estimators' doing.
+        cells, asked = _cells({"streams": 0} | base, grid, extras, edition)
     shared = _gathered({key: value for key, value in base.items() if key not in grid})
     study = Study(cells, probes, shared | {"grid": grid}, written, edition, asked)
     _require_size(prod(map(len, study.dims.values())))

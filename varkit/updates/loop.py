@@ -179,6 +179,8 @@ def _weigh(rollout: Rollout, index: int) -> Weights | None:
 
 def all_equal(data: Trajectories) -> bool:
     """Whether several episodes all got the same rewards, as on a solved CartPole."""
+    if data.streams is not None:
+        return not (data.terminated.any() or np.ptp(data.rewards))
     if len(data.lengths) == 1 or np.ptp(data.lengths):
         return False
     return not np.ptp(data.rewards.reshape(len(data.lengths), -1), axis=0).any()

@@ -41,7 +41,7 @@ class UpdateSettings:
 
     gamma: float
     n_steps: int
-    """The steps that each stream adds to a batch, or about those in a batch of whole episodes."""
+    """The steps that each stream adds to a batch, or about those in a varkit run's whole batch."""
     learning_rate: float
     gae_lambda: float = 1.0
     """Of the advantages under a critic that the update itself trains."""

@@ -9,15 +9,13 @@ import numpy as np
 
 from varkit.core.errors import Diverged
 from varkit.core.seeding import named_rng
+from varkit.episodes.playing import OpenStreams, Step, by_stream, segments
 from varkit.episodes.returns import generalized_advantages
-from varkit.episodes.rollout import play
-from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch
 from varkit.estimators.catalog import changed_estimator
 from varkit.estimators.protocol import Values
-from varkit.policies import Gaussian, MLPPolicy, emitted
+from varkit.policies import Gaussian, MLPPolicy
 from varkit.simulators import Simulator
-from varkit.simulators.faults import reset, restart
 from varkit.simulators.protocol import baseline_horizon
 from varkit.simulators.spaces import bounds_of
 from varkit.updates.learner import Learner
@@ -45,20 +43,6 @@ class Plan(NamedTuple):
     """The policy's and then the critic's, where it does not start from the agent's."""
 
 
-class _Step(NamedTuple):
-    """One step of every stream. Each array is (forks, streams, ...)."""
-
-    inputs: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    ended: np.ndarray
-    terminated: np.ndarray
-    times: np.ndarray
-    seeds: np.ndarray
-    outcomes: np.ndarray | None
-    """The inputs that the actions led to, before any reset. None where no stream needs them."""
-
-
 @dataclass(eq=False)
 class _Group:
     """Neighbouring forks whose updates have one shape, so that they are one stack."""
@@ -66,7 +50,7 @@ class _Group:
     rows: slice
     stack: Stack
     n_steps: int
-    steps: list[_Step] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
 
 
 def _shape_of(plan: Plan) -> tuple[int, int, int, str]:
@@ -101,7 +85,7 @@ class StreamCollector:
         self.simulator, self.streams, self.length = simulator, learner.n_envs, steps // learner.n_envs
         self.places = sorted(range(len(plans)), key=lambda index: _shape_of(plans[index]))
         self.plans = [plans[index] for index in self.places]
-        self.shape, self.slots = (len(plans), self.streams), np.arange(len(plans) * self.streams)
+        self.shape = len(plans), self.streams
 
         first = [plan.settings(0) for plan in self.plans]
         self.bootstrap = first[0].bootstrap
@@ -116,7 +100,6 @@ class StreamCollector:
 
         self.forks = [self._fork(index, first[index].gae_lambda, steps) for index in range(len(plans))]
         self.shufflers = [named_rng(plan.seed, "minibatches") for plan in self.plans]
-        self.has_estimators = any(plan.estimator for plan in plans)
         self.groups, shapes = [], [_shape_of(plan) for plan in self.plans]
         for shape in dict.fromkeys(shapes):
             rows = slice(shapes.index(shape), shapes.index(shape) + shapes.count(shape))
@@ -133,49 +116,37 @@ class StreamCollector:
         return Fork(plan.seed, estimator, Log(steps))
 
     def __iter__(self) -> Iterator[Rollout]:
-        self._begin()
         family, actors = self.stack.policy.family, [named_rng(plan.seed, "actions") for plan in self.plans]
+        firsts = [named_rng(plan.seed, "episodes").integers(2**62, size=self.streams) for plan in self.plans]
+        streams = OpenStreams(self.simulator, family, np.concatenate(firsts))
+        observations = streams.observations.reshape(*self.shape, -1)
+        self.scaler.see(observations)
+        self.inputs = self.scaler.inputs(observations)
         for time in range(self.length):
             if time % NOISE_STEPS == 0:
                 noise = np.stack([family.noise(rng, NOISE_STEPS, self.streams) for rng in actors], axis=1)
-            step = self._step(time, noise[time % NOISE_STEPS])
+            step = self._step(streams, noise[time % NOISE_STEPS])
+            for slot, total, length in streams.finished():
+                self.forks[slot // self.streams].log.episode((time + 1) * self.streams, total, length)
             for group in self.groups:
                 group.steps.append(step)
                 if len(group.steps) == group.n_steps:
                     yield self._rollout(group, (time + 1) * self.streams)
                     group.steps = []
 
-    def _begin(self) -> None:
-        # A stream's kth episode has its first seed plus k, whenever it starts.
-        firsts = [named_rng(plan.seed, "episodes").integers(2**62, size=self.streams) for plan in self.plans]
-        self.seeds = np.array(firsts)
-        self.returns, self.began = np.zeros(len(self.slots)), np.zeros(len(self.slots), int)
-        observations = reset(self.simulator, self.seeds.ravel()).reshape(*self.shape, -1)
-        self.scaler.see(observations)
-        self.inputs = self.scaler.inputs(observations)
-
-    def _step(self, time: int, noise: np.ndarray) -> _Step:
-        """Step every stream, and start a new episode in each that ends."""
-        shape, inputs, seeds, times = self.shape, self.inputs, self.seeds, time - self.began
+    def _step(self, streams: OpenStreams, noise: np.ndarray) -> Step:
+        """Its arrays are (forks, streams, ...), with the observations and the rewards scaled."""
+        shape, inputs = self.shape, self.inputs
         actions = self._act(inputs, noise)
-        played = emitted(self.stack.policy.family, actions.reshape(len(self.slots), *actions.shape[2:]))
-        step = play(self.simulator, self.slots, played, times)
-        self.returns += step.rewards
-        ended, observations = (step.terminated | step.truncated).reshape(shape), step.observations
-        over = np.flatnonzero(ended)
-        if len(over):
-            observations = observations.copy()
-            observations[over] = self._restart(over, time + 1)
-
-        observations = observations.reshape(*shape, -1)
+        step = streams.step(actions.reshape(-1, *actions.shape[2:]))
+        rewards, ended, terminated, times, seeds = (column.reshape(shape) for column in step[2:-1])
+        observations = streams.observations.reshape(*shape, -1)
         self.scaler.see(observations)
-        outcomes = None
-        if len(over) and (self.has_estimators or not step.terminated[over].all()):
-            outcomes = self.scaler.inputs(step.observations.reshape(*shape, -1), inputs)
-        self.inputs = self.scaler.inputs(observations, inputs, new=ended)
-        rewards = self.scaler.rewards(step.rewards.reshape(shape), ended)
-        terminated = step.terminated.reshape(shape)
-        return _Step(inputs, actions, rewards, ended, terminated, times.reshape(shape), seeds, outcomes)
+        self.inputs = outcomes = self.scaler.inputs(observations, inputs, new=ended)
+        if np.count_nonzero(ended):
+            outcomes = self.scaler.inputs(step.outcomes.reshape(*shape, -1), inputs)
+        rewards = self.scaler.rewards(rewards, ended)
+        return Step(inputs, actions, rewards, ended, terminated, times, seeds, outcomes)
 
     def _act(self, inputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
         heads, family = self.stack.heads(inputs), self.stack.policy.family
@@ -183,32 +154,21 @@ class StreamCollector:
             return heads + np.exp(self.stack.log_std) * noise
         return family.sample(heads, noise)
 
-    def _restart(self, slots: np.ndarray, time: int) -> np.ndarray:
-        """Log these slots' episodes, and give the first observations of their next."""
-        for slot in slots.tolist():
-            log = self.forks[slot // self.streams].log
-            log.episode(time * self.streams, self.returns[slot], time - self.began[slot])
-        self.returns[slots], self.began[slots] = 0, time
-        seeds = self.seeds.flatten()
-        seeds[slots] += 1
-        self.seeds = seeds.reshape(self.shape)
-        return restart(self.simulator, slots, seeds[slots])
-
     def _rollout(self, group: _Group, steps_taken: int) -> Rollout:
         """The samples go step by step, and an estimator's batch stream by stream."""
         rows, stack, steps, size = group.rows, group.stack, group.steps, group.n_steps * self.streams
         settings = [plan.settings(steps_taken) for plan in self.plans[rows]]
-        inputs = _by_fork(np.array([step.inputs[rows] for step in steps] + [self.inputs[rows]]))
+        inputs = _by_fork(np.array([step.observations[rows] for step in steps] + [self.inputs[rows]]))
         values = stack.values(inputs)
         by_step = values.reshape(len(values), -1, self.streams).swapaxes(0, 1)
 
         ended = np.array([step.ended[rows] for step in steps])
         next_values = np.where(ended, 0, by_step[1:])
-        for time, step in enumerate(steps):
-            if self.bootstrap and step.outcomes is not None:
-                timed_out = step.ended[rows] & ~step.terminated[rows]
-                if timed_out.any():
-                    next_values[time][timed_out] = stack.values(step.outcomes[rows])[timed_out]
+        if self.bootstrap:
+            timed_out = ended & ~np.array([step.terminated[rows] for step in steps])
+            for time in np.flatnonzero(timed_out.any(axis=(1, 2))):
+                following = stack.values(steps[time].outcomes[rows])
+                next_values[time][timed_out[time]] = following[timed_out[time]]
         rewards = np.array([step.rewards[rows] for step in steps])
         gamma, gae_lambda = column(settings, "gamma"), column(settings, "gae_lambda")
         advantages = _by_fork(
@@ -233,8 +193,8 @@ class StreamCollector:
     ) -> Batch:
         """That of the group's fork `index`. The values are (steps, forks, streams)."""
         fork = group.rows.start + index
-        data = _segments(group.steps, fork, self.inputs[fork])
-        own, following = (_by_stream(x[:, index]).astype(np.float64) for x in (values, next_values))
+        data = segments([Step._make(column[fork] for column in step) for step in group.steps])
+        own, following = (by_stream(x[:, index]).astype(np.float64) for x in (values, next_values))
         length = self.forks[fork].log.last_length or group.n_steps
         return Batch(
             data,
@@ -268,39 +228,6 @@ class StreamCollector:
         return trained
 
 
-def _segments(steps: Sequence[_Step], fork: int, following: np.ndarray) -> Trajectories:
-    """One fork's streams, cut where an episode ends. `following` are its inputs after the last step."""
-
-    def by_stream(name: str) -> np.ndarray:
-        return _by_stream(np.array([getattr(step, name)[fork] for step in steps]))
-
-    last = by_stream("ended")
-    last[len(steps) - 1 :: len(steps)] = True
-    ends = np.flatnonzero(last)
-    lengths, (streams, times) = np.diff(ends, prepend=-1), np.divmod(ends, len(steps))
-    last_inputs = following[streams]
-    for segment, (own, time) in enumerate(zip(streams.tolist(), times.tolist(), strict=True)):
-        step = steps[time]
-        if step.outcomes is not None:
-            last_inputs[segment] = step.outcomes[fork, own]
-    return Trajectories(
-        observations=by_stream("inputs"),
-        actions=by_stream("actions"),
-        rewards=by_stream("rewards"),
-        lengths=lengths,
-        terminated=by_stream("terminated")[ends],
-        last_observations=last_inputs,
-        seeds=by_stream("seeds")[ends],
-        starts=by_stream("times")[ends - lengths + 1],
-        streams=streams,
-    )
-
-
 def _by_fork(x: np.ndarray) -> np.ndarray:
     """(steps, forks, streams, ...) -> (forks, steps x streams, ...)."""
     return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])
-
-
-def _by_stream(x: np.ndarray) -> np.ndarray:
-    """(steps, streams, ...) -> (streams x steps, ...)."""
-    return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])

@@ -20,14 +20,14 @@ from varkit.api.results import tables_of
 from varkit.episodes.returns import generalized_advantages
 from varkit.probes.compare.batches import Signals
 from varkit.probes.compare.reference import fit_reference
-from varkit.probes.compare.steps import OnStreams
+from varkit.probes.compare.steps import OfLibrary
 from varkit.probes.runner import Site
 from varkit.probes.subject import Subject
 from varkit.probes.trial.probe import checked_forker
 from varkit.problems import cliff, lqg, tabular
 from varkit.simulators import make_simulator
 from varkit.stats.estimate import Estimate
-from varkit.updates.episodes import iterates
+from varkit.updates.runs import iterates
 
 HORIZON, ROWS = 5, "tests.probes.compare.test_step_gain"
 SIDES = np.array([[-1.0], [1.0]], np.float32)
@@ -142,7 +142,7 @@ def test_a_streams_batch_has_the_advantages_of_the_gae_grid():
     model = A2C("MlpPolicy", VecNormalize(make_vec_env(env, 3, seed=0), clip_reward=0.1), n_steps=7, seed=0)
     agent = varkit.load_agent(model.learn(200), env=env)
     subject, config = Subject.open(agent, varkit.TrialConfig(threads=1)), varkit.TrialConfig()
-    trainer = OnStreams.of(checked_forker(agent, config), np.array([19, 20]), 21)
+    trainer = OfLibrary.of(checked_forker(agent, config), np.array([19, 20]), 21)
     rule, rng = trainer.rule({"gae_lambda": 0.7}, None), np.random.default_rng(0)
     pool, batches, _ = trainer.draw(subject, 30, 100, deepcopy(rng))
     subject.sample(30, rng)

@@ -113,10 +113,10 @@ def _measure(runner: Runner, config: AssessConfig, objects: Mapping[str, Estimat
     check = partial(find_bias, settings["gae_lambda"], config.budget, config.seed)
     tested = [[on_exact_problems(forker, change)] for change in changes.values()]
     findings = runner.totals("exact problems", Findings, check, tested)
-    on_streams = isinstance(forker, StreamForker)
-    words = [
-        findings.isel(group=row).words(settings["gae_lambda"], on_streams) for row in range(len(changes))
+    on_streams = [
+        isinstance(forker, StreamForker) or bool(forker.config_with(x).streams) for x in changes.values()
     ]
+    words = [findings.isel(group=row).words(settings["gae_lambda"], x) for row, x in enumerate(on_streams)]
 
     episodes = round(_testing_steps(steps, length) / length)
     play = partial(_start, subject, config.seed, episodes, length)
@@ -129,6 +129,9 @@ def _measure(runner: Runner, config: AssessConfig, objects: Mapping[str, Estimat
     result = assessment(frozen, words, outcomes, start.mean_return, sampling, steps)
     result = result.sel(estimator=list(twins.values())).assign_coords(estimator=list(twins))
     notes = [f"{name} is the same as {twin} on this agent." for name, twin in twins.items() if name != twin]
+    for name, own in zip(changes, on_streams, strict=True):
+        if on_streams[0] and not own:
+            notes.append(f"{name} needs whole episodes, so its batches are those, and not the run's streams.")
     if forker.given:
         notes.append(f"All rows, the standard too, have {label_of(forker.given)}.")
     attributes = runner.attributes(
@@ -176,8 +179,8 @@ def _plan(
 ) -> tuple[int, int]:
     """The steps of each fork, unless they are given, and the seeds that fit in what `frozen` steps leave."""
     batch, left = max(map(forker.batch_steps, changes)), config.budget - frozen
-    # A run's fork may first fit what is new in its estimator on a spare batch.
-    spare = batch * (len(changes) - 1) if isinstance(forker, RunForker) else 0
+    # A run's fork may first fit what is new in its estimator on a spare batch, and run its streams in.
+    spare = batch * (len(changes) - 1) + forker.run_in * len(changes) if isinstance(forker, RunForker) else 0
 
     def seed_cost(steps: int) -> float:
         """A fork for each row, and episodes of the agent as it is."""

@@ -24,6 +24,7 @@ from varkit.probes.compare.moments import GradientSums
 from varkit.probes.compare.rows import names_of
 from varkit.stats.sketch import Sketch
 from varkit.stats.sums import Sums
+from varkit.updates.runs import batching_of_run
 
 MOST_PASSES = 32
 """The batches measured in one ring, where each takes a pass of a torch module."""
@@ -74,6 +75,13 @@ def _sums(total: np.ndarray, norm2: np.ndarray, batches: float, pool: Batch, epi
     return OwnSums(grid, np.array(float(pool.trajectories.offsets[episodes])), np.array(float(episodes)))
 
 
+@dataclass(frozen=True)
+class RunStreams(Streams):
+    """Those of a varkit run."""
+
+    estimator: Undivided
+
+
 def stream_sums(
     streams: Streams,
     signals: Signals,
@@ -102,7 +110,27 @@ def stream_sums(
     )
     share = windows.worth / len(rows)
     sums = _sums(share * total, share * norm2, windows.worth, pool, len(data.lengths))
+    if isinstance(streams, RunStreams):
+        run = _run_on_streams(streams, pool, windows.rows, rng, sketch)
+        sums = replace(sums, run=run.map(lambda x: share * x))
     return replace(sums, lengths=np.bincount(data.lengths, minlength=horizon + 1))
+
+
+def _run_on_streams(
+    streams: RunStreams, pool: Batch, windows: np.ndarray, rng: np.random.Generator, sketch: Sketch | None
+) -> GradientSums:
+    """As in training, the batch before each one is the steps before it in the same streams."""
+    data, total = pool.trajectories, None
+    for rows in windows:
+        batch, earlier = (
+            replace(pool, trajectories=streams.segments(data, x))
+            for x in (rows, (rows - streams.n_steps) % len(data))
+        )
+        gradient = _run_gradient(streams.estimator, batch, earlier, rng)
+        one = GradientSums.of_rows(*gradients.kept([gradient] * 2, sketch))
+        total = total + one if total else one
+    assert total
+    return total
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +195,7 @@ def batching_of(agent: Agent, config: BatchConfig) -> Batching | None:
     given = {key: value for key, value in given.items() if value is not None}
     if given and agent.training is not None:
         raise UsageError(
-            f"{agent.name} is a varkit run, whose batches are whole episodes: n_steps, n_envs and "
+            f"{agent.name} is a varkit run, whose config sets its batches: n_steps, n_envs and "
             "normalize_advantage do not apply"
         )
     batching = replace(agent.batching or Batching(), **given)  # type: ignore[arg-type]
@@ -201,5 +229,8 @@ def own_batches(
         return Streams.of(batching, lengths)
     if agent.estimator is not None and agent.batch_steps:
         estimator = agent.estimator.undivided(gae_lambda)
+        if agent.training and agent.training.streams:
+            streams = Streams.of(batching_of_run(agent.training), lengths)
+            return RunStreams(**vars(streams), estimator=estimator)
         return Episodes.of_run(estimator, agent.batch_steps, lengths.mean())
     return None

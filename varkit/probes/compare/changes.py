@@ -21,7 +21,7 @@ from varkit.config.settings import MIN_UNITS, TrainConfig
 from varkit.core.errors import BudgetTooSmall, Diverged, UsageError
 from varkit.core.importing import fault_of
 from varkit.core.seeding import named_rng
-from varkit.estimators import Batch, Weights, needs_of
+from varkit.estimators import Batch, Weights
 from varkit.estimators.frozen import Frozen
 from varkit.estimators.policy_gradient import weigh_last
 from varkit.policies import MLPPolicy
@@ -29,7 +29,7 @@ from varkit.probes.compare.gradients import kept
 from varkit.probes.compare.moments import GradientSums, Moments
 from varkit.probes.compare.reference import fit_reference
 from varkit.probes.compare.rows import Units, is_unbiased
-from varkit.probes.compare.steps import Drawn, OnEpisodes, OnStreams, Rule
+from varkit.probes.compare.steps import STREAMS, Drawn, OfLibrary, OfRun, Rule
 from varkit.probes.compare.summary import GROUPS, NEVER_NEGATIVE, columns
 from varkit.probes.fitting import FIT_SHARE
 from varkit.probes.runner import Runner
@@ -88,7 +88,7 @@ class Changes:
     """All that the groups share. Calling it with an order gives that piece's sums."""
 
     subject: Subject
-    trainer: OnEpisodes | OnStreams
+    trainer: OfRun | OfLibrary
     rules: dict[str, Rule]
     unitless: list[bool]
     references: dict[float, Frozen]
@@ -113,9 +113,9 @@ class Changes:
         subject, gamma, batch_steps = runner.subject, forker.current(1)["gamma"], forker.batch_steps({})
         agent, lengths = subject.agent, fitting.trajectories.lengths
         if type(forker) is RunForker:
-            trainer: OnEpisodes | OnStreams = OnEpisodes(forker)
+            trainer: OfRun | OfLibrary = OfRun.of(forker, lengths)
         elif type(forker) is StreamForker:
-            trainer = OnStreams.of(forker, lengths, fork_steps or batch_steps)
+            trainer = OfLibrary.of(forker, lengths, fork_steps or batch_steps)
         else:
             raise UsageError(f"only its own library can update {agent.name}, so it has no step gain")
         earlier = replace(agent, policy=agent.previous_policy or agent.policy)
@@ -124,11 +124,14 @@ class Changes:
         def practice(group_size: int) -> list[Batch]:
             count = int(np.clip(PRACTICE_STEPS / batch_steps, *PRACTICE_BATCHES))
             source, rng = replace(subject, agent=earlier, gamma=gamma), named_rng(seed, "practice")
-            drawn = trainer.draw(source, trainer.episodes_for(count), count, rng, group_size)
+            drawn = trainer.draw(source, trainer.episodes_for(count, group_size), count, rng, group_size)
             runner.steps += len(drawn.episodes.trajectories)
             return drawn.batches
 
-        units = Units(lambda size: practice(size)[0], lambda inputs, times: np.zeros(len(times)))
+        alone = STREAMS if trainer.streams else 1
+        units = Units(
+            lambda size: practice(size if size > 1 else alone)[0], lambda inputs, times: np.zeros(len(times))
+        )
         rules, unitless, notes = {}, [], forker.notes(fork_steps or batch_steps)
         for name in dict.fromkeys([STANDARD, *optional, *names]):
             try:
@@ -150,7 +153,7 @@ class Changes:
     def measure(self, runner: Runner, steps: float) -> xr.Dataset:
         """On about that many steps."""
         least, batch_steps = self.trainer.episodes_for(1), self.trainer.forker.batch_steps({})
-        sizes = {needs_of(x.estimator).group_size for x in self.rules.values()}
+        sizes = {x.group_size for x in self.rules.values()}
         episodes = steps / self.episode_length / (1 + UPDATED * (len(sizes) - 1))
         groups = int(np.clip(episodes // least, MIN_UNITS, GROUPS))
         room = max(least, self.subject.piece_steps() / 2 / self.episode_length)
@@ -165,10 +168,10 @@ class Changes:
 
     def __call__(self, order: Order) -> ChangeSums:
         subject, trainer = replace(self.subject, gamma=self.rules[STANDARD].settings.gamma), self.trainer
-        sizes = [needs_of(x.estimator).group_size for x in self.rules.values()]
+        sizes = [x.group_size for x in self.rules.values()]
         drawn: dict[int, Drawn] = {}
         for size in dict.fromkeys(sizes):  # Episodes in groups are not independent, so they serve no others.
-            episodes = trainer.episodes_for(order.batches) if drawn else order.episodes
+            episodes = trainer.episodes_for(order.batches, size) if drawn else order.episodes
             rng = named_rng(self.seed, f"changes in groups of {size}", order.group, order.piece)
             drawn[size] = trainer.draw(subject, episodes, order.batches, rng, size)
         pool, _, worth = drawn[sizes[0]]
@@ -337,7 +340,7 @@ def _dataset(design: Changes, sums: ChangeSums) -> xr.Dataset:
 
 def _bias_by_construction(design: Changes, name: str) -> str:
     """A stream's batch ends with the critic's value, so only whole episodes can be unbiased."""
-    if isinstance(design.trainer, OnEpisodes) and is_unbiased(design.rules[name].estimator):
+    if design.trainer.streams is None and is_unbiased(design.rules[name].estimator):
         return "unbiased"
     if name == STANDARD:
         return ""

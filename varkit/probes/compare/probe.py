@@ -24,7 +24,14 @@ from varkit.episodes.returns import time_limit
 from varkit.episodes.streams import Streams
 from varkit.estimators import Batch, Estimator, PolicyGradient, needs_of
 from varkit.policies.held import HeldNoisePolicy
-from varkit.probes.compare.batches import Episodes, Signals, batching_of, own_batches, with_own_estimator
+from varkit.probes.compare.batches import (
+    Episodes,
+    RunStreams,
+    Signals,
+    batching_of,
+    own_batches,
+    with_own_estimator,
+)
 from varkit.probes.compare.changes import Changes
 from varkit.probes.compare.held import measure_held
 from varkit.probes.compare.reference import fit_reference
@@ -72,7 +79,9 @@ def measure(
     changes, notes = _changes(runner, config, fitting)
     unitless = [label for label, row in rows.items() if units.lacked_by(row.estimator)]
     own = design.own
-    own_is_unitless = isinstance(own, Episodes) and own.estimator and units.lacked_by(own.estimator.plain)
+    own_is_unitless = (
+        isinstance(own, Episodes | RunStreams) and own.estimator and units.lacked_by(own.estimator.plain)
+    )
     sums = runner.totals("group", ComparisonSums, design, _orders(design, config.replicates))
     if isinstance(own, Streams):
         # One episode of another length is enough to put a stream out of phase for good.
@@ -151,7 +160,7 @@ def _design(
         signals = Signals(reference, critics | {"refitted": (reference, False)}, lambdas)
     else:
         signals = Signals(reference, critics, (subject.gae_lambda,) if isinstance(own, Streams) else ())
-    wanted = config.gae_lambdas or isinstance(own, Episodes) or (own and agent.critic)
+    wanted = config.gae_lambdas or isinstance(own, Episodes | RunStreams) or (own and agent.critic)
     training = agent.training or RELEASED[0].config(TrainConfig, {})
     design = Replication(
         subject=subject,
@@ -244,7 +253,7 @@ def _result(
 def _drift_notes(streams: Streams, lengths: np.ndarray) -> list[str]:
     """`lengths` counts the episodes of each length."""
     count, others = int(lengths.sum()), int(lengths.sum() - lengths.max())
-    if streams.n_envs == 1 or lengths.argmax() == 1 or others > RARE * count:
+    if streams.n_envs == 1 or streams.batching.staggered or lengths.argmax() == 1 or others > RARE * count:
         return []
     if streams.period == lengths.argmax():
         return [f"All {count:,} episodes had the same length, so the streams are taken to stay in phase."]

@@ -10,14 +10,14 @@ import numpy as np
 from varkit.agents.agent import Agent
 from varkit.baselines import AdvantageModel, Baseline, FixedCritic, TDBaseline
 from varkit.config.changes import change_of
-from varkit.config.estimator_names import GROUP_BASELINES, NETWORK_KEYS, Name, read_name
+from varkit.config.estimator_names import GROUP_BASELINES, NETWORK_KEYS, VALUE_FUNCTIONS, Name, read_name
 from varkit.config.probes import CompareConfig
 from varkit.config.settings import TrainConfig
 from varkit.core.errors import UsageError
 from varkit.core.seeding import named_rng
 from varkit.episodes.returns import Critic, end_values
 from varkit.estimators import Batch, Estimator, Needs, PolicyGradient, Weights, held_out_values, needs_of
-from varkit.estimators.catalog import VALUE_FUNCTIONS, estimator_of, lacks_critic, with_critic
+from varkit.estimators.catalog import estimator_of, lacks_critic, with_critic
 from varkit.estimators.frozen import Frozen, fit_thoroughly, with_fitted_actions
 from varkit.estimators.own import named_code
 from varkit.estimators.protocol import Values, require_estimator, unshared, weigh_checked

@@ -24,13 +24,14 @@ from varkit.probes.subject import Subject
 from varkit.probes.trial.forkers import StreamForker
 from varkit.probes.trial.runs import RunForker
 from varkit.simulators.protocol import baseline_horizon
-from varkit.updates.episodes import batch_episodes
 from varkit.updates.loop import all_equal, rule_of
+from varkit.updates.runs import batch_episodes, batching_of_run
 from varkit.updates.settings import OPTIMIZERS, UpdateSettings, run_settings
 from varkit.updates.stack import Generators, Samples, Stack
 
 Practice = Callable[[int], list[Batch]]
-"""Batches that are never measured, in groups of that many episodes."""
+"""Batches that are never measured, with that `Rule.group_size`."""
+STREAMS = 0
 
 
 class Rule(NamedTuple):
@@ -38,6 +39,8 @@ class Rule(NamedTuple):
 
     estimator: PolicyGradient
     settings: UpdateSettings
+    group_size: int = STREAMS
+    """The whole episodes of its batches that share a start state; or `STREAMS`, if it has those."""
 
 
 class Drawn(NamedTuple):
@@ -49,46 +52,72 @@ class Drawn(NamedTuple):
     """How many batches all the episodes make."""
 
 
-def _practised(estimator: PolicyGradient, practice: Practice) -> PolicyGradient:
-    for index, batch in enumerate(practice(needs_of(estimator).group_size)):
+def _practised(estimator: PolicyGradient, batches: list[Batch]) -> PolicyGradient:
+    for index, batch in enumerate(batches):
         _, estimator = estimator.weigh(batch, np.random.default_rng(index))
     return estimator
 
 
+def _from_ring(
+    streams: Streams, subject: Subject, episodes: int, most: int, rng: np.random.Generator
+) -> Drawn:
+    """At most `most` batches of streams, in the environment's own units and with no critic."""
+    pool = subject.sample(episodes, rng)
+    while not streams.fits(pool.trajectories.lengths):
+        more = subject.sample(ceil(episodes / 2), rng).trajectories
+        pool = replace(pool, trajectories=Trajectories.join([pool.trajectories, more]))
+    windows = streams.windows(pool.trajectories.lengths, most, rng)
+    pool = replace(pool, horizon=baseline_horizon(subject.simulator, streams.mean_length))
+    batches = [replace(pool, trajectories=streams.segments(pool.trajectories, rows)) for rows in windows.rows]
+    return Drawn(pool, batches, windows.worth)
+
+
 @dataclass(frozen=True, eq=False)
-class OnEpisodes:
-    """A varkit run. Its gradient is the mean over a batch's episodes."""
+class OfRun:
+    """A varkit run. Its gradient is the mean over a batch's episodes or, with streams, over its steps."""
 
     forker: RunForker
+    streams: Streams | None
     reward_scale: float = 1.0
+
+    @classmethod
+    def of(cls, forker: RunForker, lengths: np.ndarray) -> "OfRun":
+        config = forker.config_with({})
+        return cls(forker, Streams.of(batching_of_run(config), lengths) if config.streams else None)
 
     @property
     def _count(self) -> int:
         config = self.forker.config_with({})
         return batch_episodes(config, self.forker.start.episode_length, self.forker.carried(config)[0])
 
-    def episodes_for(self, batches: int) -> int:
+    def episodes_for(self, batches: int, group_size: int = STREAMS) -> int:
+        if self.streams and group_size == STREAMS:
+            return self.streams.episodes_for(batches)
         return batches * self._count
 
     def units(self, batch: Batch) -> int:
-        return len(batch.trajectories.lengths)
+        return len(batch.trajectories if self.streams else batch.trajectories.lengths)
 
     def rule(self, change: Change, practice: Practice) -> Rule:
         """What the run has not fitted is first fitted on `practice`. The critic stays the run's if it can."""
         config, old = self.forker.config_with(change), self.forker.start.estimator
         estimator, changed = self.forker.carried(config)
-        if (needs := needs_of(estimator)).episodes > self._count and needs.group_size == 1:
+        needs = needs_of(estimator)
+        group_size = STREAMS if config.streams else needs.group_size
+        if needs.episodes > self._count and group_size == 1:
             raise UsageError(f"it needs {needs.episodes} episodes, and the run's batch has {self._count}")
         has_new_own = estimator.own is not None and estimator.own is not old.own
         if changed or has_new_own or (estimator.pooled and not old.pooled):
-            practised = _practised(estimator, practice)
+            practised = _practised(estimator, practice(group_size))
             keeps_critic = changed <= {"action_baseline"}
             estimator = replace(practised, fitted=estimator.fitted) if keeps_critic else practised
-        return Rule(estimator, run_settings(config))
+        return Rule(estimator, run_settings(config), group_size)
 
     def draw(
-        self, subject: Subject, episodes: int, most: int, rng: np.random.Generator, group_size: int = 1
+        self, subject: Subject, episodes: int, most: int, rng: np.random.Generator, group_size: int
     ) -> Drawn:
+        if self.streams and group_size == STREAMS:
+            return _from_ring(self.streams, subject, episodes, most, rng)
         count = ceil(self._count / group_size) * group_size
         pool = subject.sample(episodes // self._count * count, rng, group_size=group_size)
         horizon = baseline_horizon(subject.simulator, self.forker.start.episode_length)
@@ -115,7 +144,7 @@ class OnEpisodes:
 
 
 @dataclass(frozen=True, eq=False)
-class OnStreams:
+class OfLibrary:
     """Another library's agent, with its normaliser frozen. Its gradient is the mean over a batch's steps."""
 
     forker: StreamForker
@@ -124,7 +153,7 @@ class OnStreams:
     """The length of a fork, which decides whether a schedule starts again."""
 
     @classmethod
-    def of(cls, forker: StreamForker, lengths: np.ndarray, fork_steps: int) -> "OnStreams":
+    def of(cls, forker: StreamForker, lengths: np.ndarray, fork_steps: int) -> "OfLibrary":
         scaler = forker.learner.scaler
         batching = Batching(forker.learner.n_envs, forker.plan({}, 0, fork_steps).settings(0).n_steps)
         if scaler.returns:
@@ -142,7 +171,7 @@ class OnStreams:
         learner = self.forker.learner
         return NetworkCritic(learner.critic, learner.critic.layers(learner.critic_parameters), None, 1.0)
 
-    def episodes_for(self, batches: int) -> int:
+    def episodes_for(self, batches: int, group_size: int = STREAMS) -> int:
         return self.streams.episodes_for(batches)
 
     def units(self, batch: Batch) -> int:
@@ -155,46 +184,33 @@ class OnStreams:
             settings = replace(settings, n_epochs=0)
         estimator = PolicyGradient(FixedCritic(critic), folds=1, gae_lambda=settings.gae_lambda)
         if plan.estimator:
-            estimator = _practised(changed_estimator(plan.estimator, critic, settings.gae_lambda), practice)
+            estimator = _practised(
+                changed_estimator(plan.estimator, critic, settings.gae_lambda), practice(STREAMS)
+            )
         return Rule(estimator, settings)
 
     def draw(
-        self, subject: Subject, episodes: int, most: int, rng: np.random.Generator, group_size: int = 1
+        self, subject: Subject, episodes: int, most: int, rng: np.random.Generator, group_size: int
     ) -> Drawn:
-        pool = subject.sample(episodes, rng)
-        while not self.streams.fits(pool.trajectories.lengths):
-            more = subject.sample(ceil(episodes / 2), rng).trajectories
-            pool = replace(pool, trajectories=Trajectories.join([pool.trajectories, more]))
-        windows = self.streams.windows(pool.trajectories.lengths, most, rng)
+        drawn = _from_ring(self.streams, subject, episodes, most, rng)
         bootstrap = self.forker.plan({}, 0, self.fork_steps).settings(0).bootstrap
-        pool = replace(pool, horizon=baseline_horizon(subject.simulator, self.streams.mean_length))
-        parts = zip(windows.rows, windows.steps_left, strict=True)
-        return Drawn(pool, [self._batch(pool, *part, bootstrap) for part in parts], windows.worth)
+        return drawn._replace(batches=[self._scaled(batch, bootstrap) for batch in drawn.batches])
 
-    def _batch(self, pool: Batch, rows: np.ndarray, steps_left: np.ndarray, bootstrap: bool) -> Batch:
-        """Those rows of the pool, as `StreamCollector` would have given them."""
-        data, policy, batching = pool.trajectories, self.forker.policy, self.streams.batching
-        ends = np.flatnonzero(steps_left == 0)
-        last, lengths = rows[ends], np.diff(ends, prepend=-1)
-        episodes, ended = data.episodes[last], data.steps_left[last] == 0
-        following = data.observations[(last + 1) % len(data)]
-        following[ended] = data.last_observations[episodes[ended]]
-        rewards = np.clip(data.rewards[rows], -batching.reward_clip, batching.reward_clip)
-        segments = Trajectories(
-            observations=policy.inputs(data.observations[rows]),
-            actions=data.actions[rows],
-            rewards=rewards / batching.reward_scale,
-            lengths=lengths,
-            terminated=ended & data.terminated[episodes],
-            last_observations=policy.inputs(following),
-            seeds=data.seeds[episodes],
-            starts=data.times[last] - lengths + 1,
-            streams=ends // self.streams.n_steps,
+    def _scaled(self, batch: Batch, bootstrap: bool) -> Batch:
+        """As `StreamCollector` would have given it."""
+        data, policy, batching = batch.trajectories, self.forker.policy, self.streams.batching
+        segments = replace(
+            data,
+            observations=policy.inputs(data.observations),
+            rewards=np.clip(data.rewards, -batching.reward_clip, batching.reward_clip)
+            / batching.reward_scale,
+            last_observations=policy.inputs(data.last_observations),
         )
-        critic, stops = self._critic, segments.terminated if bootstrap else ended
-        after = np.where(stops, 0, critic(segments.last_observations, lengths))
+        assert data.cut is not None
+        critic, stops = self._critic, data.terminated if bootstrap else ~data.cut
+        after = np.where(stops, 0, critic(segments.last_observations, data.lengths))
         values = Values(critic(segments.observations, segments.times), after)
-        return replace(pool, trajectories=segments, policy=replace(policy, normalizer=None), critic=values)
+        return replace(batch, trajectories=segments, policy=replace(policy, normalizer=None), critic=values)
 
     def steps(
         self, rule: Rule, batches: Sequence[Batch], weights: Sequence[Weights], rngs: Generators

@@ -65,7 +65,9 @@ def _own_batches(
     moments = Moments.controlled(sums.grid, control, bool(design.sketch))
     result, variance = xr.Dataset(), None
     if isinstance(own, Streams):
-        if "agent" in signals.critics:
+        if sums.run:
+            variance = Moments.of(sums.run, bool(design.sketch)).variance[:, 0]
+        elif "agent" in signals.critics:
             variance = moments.variance[:, 1 + signals.gae_lambdas.index(design.subject.gae_lambda)]
         # Like the rows of estimators, the grid is that of an episode's summed gradient.
         moments = moments.scaled(length)

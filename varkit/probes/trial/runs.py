@@ -16,9 +16,10 @@ from varkit.config.settings import TrainConfig
 from varkit.config.validation import checked, label, named_fields
 from varkit.core.errors import UsageError
 from varkit.core.seeding import named_rng
-from varkit.estimators import PolicyGradient, build_estimator
+from varkit.estimators import PolicyGradient, build_estimator, needs_of
 from varkit.estimators.catalog import (
     Unused,
+    has_critic,
     require_used,
     run_estimator,
     unused_by_estimator,
@@ -27,8 +28,15 @@ from varkit.estimators.own import OwnEstimator, made_estimator
 from varkit.policies import MLPPolicy
 from varkit.probes.trial.forks import KNOBS, Knob
 from varkit.simulators import EnvSpec, Simulator
-from varkit.updates.episodes import EpisodeCollector, Iterate, batch_episodes, sample_batches
 from varkit.updates.loop import Trained, train_forks
+from varkit.updates.runs import (
+    Iterate,
+    RunCollector,
+    batch_episodes,
+    require_streamable,
+    sample_batches,
+    stream_steps,
+)
 from varkit.updates.settings import (
     RULE_KEYS,
     learning_rate_of,
@@ -49,6 +57,12 @@ KEEP_FITS = ("folds", "same_batch", "pooled", "gae_lambda", "trajectory_control"
 
 def _unused(config: TrainConfig) -> dict[str, Unused]:
     return unused_by_estimator(config) | unused_by_rule(config)
+
+
+def _can_stream(config: TrainConfig) -> bool:
+    own = made_estimator(config.own_estimator) if config.own_estimator else None
+    estimator = run_estimator(config, own)
+    return has_critic(estimator) and needs_of(estimator).group_size == 1
 
 
 def own_names(config: TrialConfig) -> list[str]:
@@ -88,7 +102,7 @@ class RunForker:
         if agent.training is None or not isinstance(agent.policy, MLPPolicy):
             raise UsageError(f"{agent.name} no longer has the policy and the config of its run")
         if any(x is not None for x in (config.n_steps, config.n_envs, config.normalize_advantage)):
-            raise UsageError("a varkit run's batches are whole episodes: give batch_steps with `settings=`")
+            raise UsageError("a varkit run's config sets its batches: give batch_steps with `settings=`")
         if agent.estimator is None:
             assert isinstance(start, Checkpoint)
             estimator, run = _named_again(agent, start, config)
@@ -104,13 +118,17 @@ class RunForker:
         return replace(forker, given=given)
 
     def config_with(self, change: Change, **more: Any) -> TrainConfig:
-        """The forks hold the KL limit where the run's schedule has come to."""
+        """The forks hold the KL limit where the run's schedule has come to.
+
+        They keep its streams, unless their estimator needs whole episodes.
+        """
         run, keys = self.trained_with, {**self.given, **change, **more}
         if run.final_kl is not None:
             keys = {"max_kl": float(f"{max_kl_of(run, self.start.iteration):.3g}"), "final_kl": None} | keys
         if keys.get("estimator", run.estimator) != run.estimator:
             keys["fit_critic"] = None
-        return replace(run, **keys)
+        config = replace(run, **keys, streams=run.streams)
+        return config if not run.streams or _can_stream(config) else replace(config, streams=0)
 
     @property
     def defaults(self) -> Change:
@@ -154,7 +172,7 @@ class RunForker:
 
     def checked(self, change: Change) -> Change:
         if "n_steps" in change:
-            raise UsageError("a varkit run's batches are whole episodes: their size is batch_steps")
+            raise UsageError("the size of a varkit run's batches is batch_steps")
         change = self._spelled_out(named_fields(TrainConfig, change))
         for key, value in change.items():
             if key not in CHANGEABLE:
@@ -170,6 +188,8 @@ class RunForker:
             replaced = {key: Unused(f"{config.own_estimator} takes its place") for key in KEYS}
             require_used(config, [key for key in change if key not in SCALING_KEYS], replaced)
         run_settings(config)
+        if config.streams:
+            require_streamable(config.streams, self._unfitted(config))
         return change
 
     def _spelled_out(self, change: dict[str, Any]) -> dict[str, Any]:
@@ -191,10 +211,17 @@ class RunForker:
 
     def batch_steps(self, change: Change) -> int:
         length, config = self.start.episode_length, self.config_with(change)
+        if config.streams:
+            return config.streams * stream_steps(config)
         return round(batch_episodes(config, length, self._unfitted(config)) * length)
 
     def side_by_side(self, simulator: Simulator) -> int:
-        return SIDE_BY_SIDE
+        return 1 if self.trained_with.streams else SIDE_BY_SIDE
+
+    @property
+    def run_in(self) -> float:
+        """The steps that put a fork's streams out of phase, before those that it learns from."""
+        return (self.trained_with.streams or 0) * self.start.episode_length / 2
 
     def cost(self, change: Change) -> float:
         return np.nan
@@ -203,15 +230,15 @@ class RunForker:
         return {}
 
     def train(self, simulator: Simulator, forks: Sequence[tuple[Change, int]], steps: int) -> list[Trained]:
-        starts = []
+        starts, start = [], replace(self.start, iteration=0, steps=0, position=None)
         for change, seed in forks:
             config = self.config_with(change, seed=seed, iterations=1_000_000)
             moments = self.start.moments if config.algo == self.trained_with.algo else {}
             estimator = self._estimator(config, simulator)
-            starts.append(
-                (config, replace(self.start, iteration=0, steps=0, estimator=estimator, moments=moments))
-            )
-        return train_forks(EpisodeCollector(simulator, starts, steps))
+            starts.append((config, replace(start, estimator=estimator, moments=moments)))
+        if self.trained_with.streams:
+            return [train_forks(RunCollector(simulator, [own], steps))[0] for own in starts]
+        return train_forks(RunCollector(simulator, starts, steps))
 
     def _unfitted(self, config: TrainConfig) -> PolicyGradient:
         """With the user's estimator as the run left it, or else a new one."""

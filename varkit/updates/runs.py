@@ -1,8 +1,9 @@
-"""Training on batches of whole episodes, as a varkit run does."""
+"""Training as a varkit run does: on streams, or on batches of whole episodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +11,11 @@ from varkit.config.settings import TrainConfig
 from varkit.core.errors import Collapsed, Diverged, RunError, UsageError
 from varkit.core.memory import require_memory
 from varkit.core.seeding import named_rng
+from varkit.episodes.playing import Play, Player, Position, block_of
 from varkit.episodes.rollout import Order, collect, collect_together
+from varkit.episodes.streams import Batching
 from varkit.estimators import Batch, Estimator, PolicyGradient, Weights, needs_of
+from varkit.estimators.catalog import has_critic
 from varkit.networks import Network
 from varkit.optimizers import Moments
 from varkit.policies import MLPPolicy, family_of
@@ -30,10 +34,10 @@ PARAMETER_BYTES = 100
 """About what an update holds for each parameter."""
 
 RECORDS = {
-    "episode_return": ("mean undiscounted return of the batch", "reward"),
+    "episode_return": ("mean undiscounted return of the episodes that ended in the batch", "reward"),
     "episode_return_se": ("standard error of the batch's mean return", "reward"),
     "episode_length": ("mean episode length", "steps"),
-    "episodes": ("episodes in the batch", "1"),
+    "episodes": ("episodes that ended in the batch", "1"),
     "sampled_steps": ("steps in the batch", "steps"),
     "steps": ("training steps so far", "steps"),
     "kl": ("realised mean KL divergence of the update", "nat"),
@@ -59,11 +63,39 @@ class Iterate:
     previous_policy: MLPPolicy | None
     estimator: PolicyGradient
     episode_length: float
-    """The last batch's mean, which sets the number of episodes in the next."""
+    """The last batch's mean, which sets the number of whole episodes in the next."""
     observations: Running
     """Of all that the run has seen."""
     moments: Moments = field(default_factory=dict)
     """The optimiser's, once it has taken a step."""
+    episode_return: float = np.nan
+    """Like the length, it is carried over a batch of streams in which no episode ends."""
+    position: Position | None = None
+    """Of its streams, once they have begun."""
+
+
+class _Sampled(NamedTuple):
+    """A batch, and the episodes that ended in it."""
+
+    batch: Batch
+    returns: np.ndarray
+    """Of each independent episode, or group."""
+    lengths: np.ndarray
+
+    @classmethod
+    def of_episodes(cls, batch: Batch) -> "_Sampled":
+        data = batch.trajectories
+        return cls(batch, data.episode_returns.reshape(batch.groups, -1).mean(axis=1), data.lengths)
+
+
+def stream_steps(config: TrainConfig) -> int:
+    """What each stream adds to a batch."""
+    assert config.streams
+    return ceil(config.batch_steps / config.streams)
+
+
+def batching_of_run(config: TrainConfig) -> Batching:
+    return Batching(config.streams, stream_steps(config), centred=config.standardize, staggered=True)
 
 
 def batch_episodes(config: TrainConfig, episode_length: float, estimator: Estimator) -> int:
@@ -77,7 +109,7 @@ def batch_episodes(config: TrainConfig, episode_length: float, estimator: Estima
 def sample_batches(
     simulator: Simulator, runs: Sequence[tuple[TrainConfig, Iterate]], rngs: Generators, threads: int = 1
 ) -> list[Batch]:
-    """The next batch of each run, side by side. Their estimators must take groups of one size."""
+    """Whole episodes for each run, side by side. Their estimators must take groups of one size."""
     group_size, orders = needs_of(runs[0][1].estimator).group_size, []
     for (config, last), rng in zip(runs, rngs, strict=True):
         orders.append(Order(last.policy, batch_episodes(config, last.episode_length, last.estimator), rng))
@@ -88,10 +120,29 @@ def sample_batches(
     return batches
 
 
+def require_streamable(streams: int, estimator: PolicyGradient) -> None:
+    needs = needs_of(estimator)
+    if needs.group_size > 1 or not has_critic(estimator):
+        raise UsageError(
+            "this estimator needs whole episodes, since it compares them or has no critic to value what "
+            "follows a cut: set streams = 0"
+        )
+    if needs.episodes > streams:
+        raise UsageError(
+            f"K = {needs.episodes} folds need at least as many streams, and there are {streams}: lower "
+            "folds, or raise streams"
+        )
+
+
 def _require_room(config: TrainConfig, simulator: Simulator, first: Iterate) -> None:
     """Where the user has set the batch's size, it must hold the episodes that the estimator needs."""
     length = first.episode_length
     episodes, fewest = ceil(config.batch_steps / length), batch_episodes(config, np.inf, first.estimator)
+    if config.streams:
+        require_streamable(config.streams, first.estimator)
+        if config.streams > simulator.capacity:
+            raise UsageError(f"{simulator.name} can run {simulator.capacity} streams, not {config.streams}")
+        fewest = 0
     if episodes < fewest and "batch_steps" in config.given and needs_of(first.estimator).group_size == 1:
         raise UsageError(
             f"K = {fewest} folds need at least {fewest} episodes, but a batch of {config.batch_steps} steps "
@@ -108,7 +159,7 @@ def _require_room(config: TrainConfig, simulator: Simulator, first: Iterate) -> 
 
 def first_std(config: TrainConfig, size: int) -> float:
     """Noise of 1 in each of many joints is a stumble. With few, less of it settles on the first gait."""
-    return config.initial_std or (0.85 if size <= 3 else 1.2 / size**0.5)
+    return config.initial_std or (0.85 if size <= 3 else config.initial_noise / size**0.5)
 
 
 def first_iterate(config: TrainConfig, simulator: Simulator, estimator: PolicyGradient) -> Iterate:
@@ -128,15 +179,23 @@ def first_iterate(config: TrainConfig, simulator: Simulator, estimator: PolicyGr
     if config.normalize_observations:
         policy = replace(policy, normalizer=normalizer_of(seen))
     first = Iterate(0, len(pilot), policy, None, estimator, length, seen)
+    first = replace(first, episode_return=float(pilot.episode_returns.mean()))
     _require_room(config, simulator, first)
     return first
 
 
 def iterates(
-    config: TrainConfig, simulator: Simulator, start: Iterate, threads: int = 1
+    config: TrainConfig,
+    simulator: Simulator,
+    start: Iterate,
+    threads: int = 1,
+    spread: Callable[[Player], Play] | None = None,
 ) -> Iterator[tuple[Iterate, dict[str, float]]]:
-    """Each iterate after `start`, up to `config.iterations`, with its `RECORDS`."""
-    collector = EpisodeCollector(simulator, [(config, start)], threads=threads)
+    """Each iterate after `start`, up to `config.iterations`, with its `RECORDS`.
+
+    `spread` may have other processes share the streams.
+    """
+    collector = RunCollector(simulator, [(config, start)], threads=threads, spread=spread)
     [run] = collector.runs
     try:
         for _ in learn(collector):
@@ -155,13 +214,16 @@ class _Run(Fork):
     last: Iterate
     record: dict[str, float] = field(default_factory=dict)
     """Of the iteration that gave `last`."""
+    sampled: _Sampled | None = None
+    """The batch that it is learning from."""
     out_of_steps: bool = False
 
 
-class EpisodeCollector:
-    """A `Collector` of whole episodes. Batches differ in size, so each fork is a stack of its own.
+class RunCollector:
+    """A `Collector` for a run or its forks, each of which is a stack of its own.
 
-    With `steps`, a fork ends at the last update that lies within so many steps.
+    Forks on whole episodes share the simulator's steps. A fork on streams must be the only one.
+    With `steps`, a fork ends at the last update whose batch lies within so many steps.
     """
 
     def __init__(
@@ -170,7 +232,10 @@ class EpisodeCollector:
         starts: Sequence[tuple[TrainConfig, Iterate]],
         steps: int | None = None,
         threads: int = 1,
+        spread: Callable[[Player], Play] | None = None,
     ) -> None:
+        self.player = Player(simulator, block_of(starts[0][0].streams or 1))
+        self.play = spread(self.player) if spread else self.player
         self.simulator, self.steps, self.threads = simulator, steps, threads
         self.runs = [
             _Run(config.seed, start.estimator, Log(steps or 0), start.iteration, config=config, last=start)
@@ -182,27 +247,51 @@ class EpisodeCollector:
             sizes = [needs_of(run.last.estimator).group_size for run in going]
             for size in sorted(set(sizes)):
                 alike = [run for run, own in zip(going, sizes, strict=True) if own == size]
-                for run, batch in self._sample(alike):
-                    yield self._rollout(run, batch)
+                for run, sampled in self._sample(alike):
+                    run.sampled = sampled
+                    yield self._rollout(run, sampled.batch)
 
     def _goes_on(self, run: _Run) -> bool:
         last = run.last
         if run.fault or run.out_of_steps or last.iteration >= run.config.iterations:
             return False
+        if self.steps is None:
+            return True
+        if run.config.streams:
+            return last.steps + run.config.streams * stream_steps(run.config) <= self.steps
         expected = batch_episodes(run.config, last.episode_length, last.estimator) * last.episode_length
-        return self.steps is None or last.steps + expected / 2 < self.steps
+        return last.steps + expected / 2 < self.steps
 
-    def _sample(self, runs: list[_Run]) -> list[tuple[_Run, Batch]]:
+    def _sample(self, runs: list[_Run]) -> list[tuple[_Run, _Sampled]]:
         """Without the runs whose policies turn out to have diverged."""
         rngs = [named_rng(run.seed, "batch", run.updates + 1) for run in runs]
         try:
+            if runs[0].config.streams:
+                [run] = self.runs
+                return [(run, self._streams(run, rngs[0]))]
             batches = sample_batches(self.simulator, [(x.config, x.last) for x in runs], rngs, self.threads)
         except (Diverged, Collapsed) as error:
             if len(runs) > 1:  # Sampled alone, each shows whether it is to blame.
                 return [pair for run in runs for pair in self._sample([run])]
             runs[0].fault = error
             return []
-        return list(zip(runs, batches, strict=True))
+        return list(zip(runs, map(_Sampled.of_episodes, batches), strict=True))
+
+    def _streams(self, run: _Run, rng: np.random.Generator) -> _Sampled:
+        config, last, simulator = run.config, run.last, self.simulator
+        assert config.streams
+        if (position := last.position) is None:
+            start = named_rng(run.seed, "run-in")
+            position, steps = self.player.run_in(last.policy, config.streams, last.episode_length, start)
+            # A fork's steps are those that it learns from, as on whole episodes.
+            run.last = replace(last, position=position, steps=last.steps + (0 if self.steps else steps))
+        noise = last.policy.family.noise(rng, stream_steps(config), config.streams)
+        data, finished = self.play(position, last.policy, noise)
+        horizon, bounds = baseline_horizon(simulator, last.episode_length), bounds_of(simulator.action_space)
+        _, returns, lengths = np.reshape(finished, (-1, 3)).T
+        return _Sampled(
+            Batch(data, last.policy, config.gamma, horizon, self.threads, bounds), returns, lengths
+        )
 
     def _rollout(self, run: _Run, batch: Batch) -> Rollout:
         policy, data = run.last.policy, batch.trajectories
@@ -216,12 +305,12 @@ class EpisodeCollector:
         return Rollout([run], stack, [settings], [rng], samples, lambda _: batch, slice(None))
 
     def updated(self, iteration: Iteration) -> None:
-        [run], batch = iteration.rollout.forks, iteration.rollout.batch(0)
-        assert isinstance(run, _Run)
+        [run] = iteration.rollout.forks
+        assert isinstance(run, _Run) and run.sampled
         if run.fault:
             return
-        following = _next_iterate(run, iteration.rollout.stack, batch)
-        record = _record(iteration, run.last.policy, following.steps)
+        following = _next_iterate(run, iteration.rollout.stack, run.sampled)
+        record = _record(iteration, run.sampled, run.last, following)
         if self.steps is not None:
             run.log.episode(following.steps, record["episode_return"], record["episode_length"])
             if following.steps > self.steps:
@@ -234,8 +323,8 @@ class EpisodeCollector:
         return [Trained(run.last.policy, run.log, run.fault is not None) for run in self.runs]
 
 
-def _next_iterate(run: _Run, stack: Stack, batch: Batch) -> Iterate:
-    last, data = run.last, batch.trajectories
+def _next_iterate(run: _Run, stack: Stack, sampled: _Sampled) -> Iterate:
+    last, data, any_ended = run.last, sampled.batch.trajectories, len(sampled.returns) > 0
     policy, seen = last.policy.with_parameters(stack.actors[0]), last.observations
     if run.config.normalize_observations:
         seen = seen.added(data.observations)
@@ -248,32 +337,33 @@ def _next_iterate(run: _Run, stack: Stack, batch: Batch) -> Iterate:
         policy=policy,
         previous_policy=last.policy,
         estimator=run.estimator,
-        episode_length=len(data) / len(data.lengths),
+        episode_length=float(sampled.lengths.mean()) if any_ended else last.episode_length,
         observations=seen,
         moments={name: x[0] for name, x in stack.moments.items()},
+        episode_return=float(sampled.returns.mean()) if any_ended else last.episode_return,
+        position=last.position.after(data) if last.position else None,
     )
 
 
-def _record(iteration: Iteration, old: MLPPolicy, steps: int) -> dict[str, float]:
-    batch, [update], [weights] = iteration.rollout.batch(0), iteration.updates, iteration.weights
-    data, kl = batch.trajectories, update.kl
+def _record(iteration: Iteration, sampled: _Sampled, last: Iterate, following: Iterate) -> dict[str, float]:
+    (batch, returns, lengths), [update], [weights] = sampled, iteration.updates, iteration.weights
+    data, kl, old = batch.trajectories, update.kl, last.policy
     if kl is None:
         new = old.with_parameters(iteration.rollout.stack.actors[0])
         kl = float(old.family.kl(old.outputs(data.observations), new.outputs(data.observations)).mean())
-    returns = data.episode_returns.reshape(batch.groups, -1).mean(axis=1)
     return {
-        "episode_return": returns.mean(),
+        "episode_return": following.episode_return,
         "episode_return_se": returns.std(ddof=1) / np.sqrt(len(returns)) if len(returns) > 1 else np.nan,
-        "episode_length": len(data) / len(data.lengths),
-        "episodes": len(data.lengths),
+        "episode_length": following.episode_length,
+        "episodes": len(lengths),
         "sampled_steps": len(data),
-        "steps": steps,
+        "steps": following.steps,
         "kl": kl,
         "line_search": OUTCOMES.index(update.outcome),
         "line_search_trials": update.tries,
         "fold_kl": update.fold_kl,
         "fold_cosine": update.fold_cosine,
-        "explained_variance": _explained_variance(batch, weights),
+        "explained_variance": _explained_variance(last.estimator.bootstrapped(batch), weights),
         **dict(zip(("sample_seconds", "fit_seconds", "update_seconds"), iteration.seconds, strict=True)),
     }
 
