@@ -40,12 +40,14 @@ def main() -> None:
         nargs="+",
         help="Of advice: agents, advice, judge, table. Of forks: curves, null, speed. "
         "Of long_run: long, short. "
-        "Of learning: returns, times. "
+        "Of learning: times, returns, peer, following. "
         "Of speed: trpo-hopper, variants-cheetah and the other keys of its PARTS. "
         "Of scaling: train-batch, sweep and the other keys of FEATURES in features.py. "
         "Of large: wide, actions, observations, compare, time-bins, folds, module, norms. Default: all.",
     )
-    parser.add_argument("--cases", nargs="+", help="Of advice, precision, step_gain and both coverages.")
+    parser.add_argument(
+        "--cases", nargs="+", help="Of advice, learning, precision, step_gain and both coverages."
+    )
     parser.add_argument(
         "--arms", nargs="+", help="Of advice: unchanged, varkit, optuna, ceiling. Default: all."
     )

@@ -1,10 +1,10 @@
-"""What the trainer reaches with its defaults, beside Tianshou's published TRPO and sb3-contrib's run here.
+"""What the trainer reaches with its defaults, and how fast, beside sb3-contrib and Tianshou's published runs.
 
-Every run has one core. sb3-contrib gets varkit's settings, as far as it has them, with `VecNormalize`.
+sb3-contrib gets varkit's settings, as far as it has them, with `VecNormalize`.
 """
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from math import log
 from pathlib import Path
@@ -15,43 +15,44 @@ from typing import Any
 import numpy as np
 
 import varkit
-from benchmarks.keeping import Job, digest
+from benchmarks.keeping import Job, digest, finish
 from benchmarks.peer import Setup, action_dimensions, lean
 from benchmarks.tools import chosen, seconds
-from benchmarks.trained import FIRST_SEED, trained_run
 from varkit.config.settings import as_json, kl_limit
+from varkit.core.threads import available_cores
 from varkit.estimators import build_estimator
 from varkit.results.formatting import number, show
 from varkit.results.tables import Table
 from varkit.stats.seeds import bootstrap
 from varkit.updates.runs import first_std
 
-TIANSHOU = {"Hopper-v5": 2046, "HalfCheetah-v5": 4471, "Walker2d-v5": 3827, "Ant-v5": 2867}
-"""Its TRPO after at most a million steps on the v3 tasks: the best point of the mean curve of 10 seeds."""
+TIANSHOU = {"Hopper-v5": 2609, "HalfCheetah-v5": 5784, "Walker2d-v5": 3827, "Ant-v5": 3258}
+"""The better of its TRPO and PPO within a million steps on the v3 tasks: the best point of 10 seeds' mean."""
 STEPS, SPANS = 1_000_000, 20
-SEEDS, PEER_SEEDS = 5, 1
-PEER_STREAMS = 16
-TIMED_STEPS = 24_000
+SEEDS = range(20, 30)
+"""No default was chosen on these."""
+PEER_SEEDS, FOLLOWING_SEEDS = SEEDS[:3], SEEDS[:5]
+FOLLOWING = {"estimator": "benchmarks.following:Following", "streams": 16, "capg": True}
+TIMED_ITERATIONS = 30
 
 
-def _curve(ends: np.ndarray, lengths: np.ndarray, returns: np.ndarray) -> list[float]:
-    """The mean return in each of `SPANS` equal spans of the steps, over episodes or batches' means."""
+def _curve(ends: np.ndarray, counts: np.ndarray, returns: np.ndarray) -> list[float]:
+    """The mean return in each of `SPANS` equal spans of the steps. Each return is that of `counts` episodes."""
     spans, kept = (ends - 1) * SPANS // STEPS, ends <= STEPS
-    sums, counts = (np.bincount(spans[kept], x[kept], SPANS) for x in (returns * lengths, lengths))
-    return (sums / counts).tolist()
+    sums, totals = (np.bincount(spans[kept], x[kept], SPANS) for x in (returns * counts, counts))
+    return (sums / totals).tolist()
 
 
-def _ours(keep: Path, env: str, seed: int) -> dict[str, Any]:
-    run, _ = trained_run(env, seed, keep, threads=1)
+def _ours(env: str, seed: int, **options: Any) -> dict[str, Any]:
+    run = varkit.train(env=env, seed=seed, threads=1, **options)
     return {"curve": _curve(*(run[x].values for x in ("steps", "episodes", "episode_return")))}
 
 
-def _peer(env: str, streams: int) -> Setup:
-    config = varkit.TrainConfig()
-    dimensions = action_dimensions(env)
+def _peer(env: str) -> Setup:
+    config, dimensions = varkit.TrainConfig(), action_dimensions(env)
     critic_steps = config.baseline_updates * config.baseline_minibatch
     settings = {
-        "n_steps": config.batch_steps // streams,
+        "n_steps": config.batch_steps // config.streams,
         "batch_size": config.baseline_minibatch,
         "n_critic_updates": round(critic_steps / config.batch_steps),
         "learning_rate": config.baseline_rate,
@@ -65,85 +66,99 @@ def _peer(env: str, streams: int) -> Setup:
             "log_std_init": log(first_std(config, dimensions)),
         },
     }
-    return Setup("trpo", env, streams, settings, normalize=True)
+    return Setup("trpo", env, config.streams, settings, normalize=True)
 
 
-def _theirs(env: str, seed: int) -> dict[str, Any]:
+def _train_peer(env: str, seed: int, iterations: int) -> list[tuple[int, int, float]]:
+    """Its KL limit falls as varkit's does. Gives each episode's last step, 1, and its return."""
     episodes, config, dimensions = [], varkit.TrainConfig(), action_dimensions(env)
 
     def record(local: dict[str, Any], _: dict[str, Any]) -> bool:
         ended = [x["episode"] for x in local["infos"] if "episode" in x]
         episodes.extend((model.num_timesteps, 1, x["r"]) for x in ended)
-        done = min(model.num_timesteps // config.batch_steps, config.iterations - 1)
-        model.target_kl = kl_limit(config.max_kl, config.final_kl, config.iterations, done) / dimensions
+        done = (model.num_timesteps - 1) // config.batch_steps
+        model.target_kl = kl_limit(config.max_kl, config.final_kl, iterations, done) / dimensions
         return True
 
     with lean():
-        model = _peer(env, PEER_STREAMS).new(seed)
-        model.learn(STEPS, record)
-    ends, counts, returns = np.transpose(episodes)
+        model = _peer(env).new(seed)
+        model.learn(iterations * config.batch_steps, record)
+    return episodes
+
+
+def _theirs(env: str, seed: int) -> dict[str, Any]:
+    ends, counts, returns = np.transpose(_train_peer(env, seed, varkit.TrainConfig().iterations))
     return {"curve": _curve(ends.astype(int), counts, returns)}
 
 
+def _curves(keep: Path, name: str, work: Callable[..., Any], tasks: list[str], seeds: range) -> np.ndarray:
+    """(tasks, seeds, spans). Each run has one core."""
+    folder = keep / "learning" / digest(as_json(varkit.TrainConfig()))
+    jobs = [Job(folder / f"{name}-{x}-{seed}.json", partial(work, x, seed)) for seed in seeds for x in tasks]
+    if available_cores() > 1:
+        with varkit.workers() as mapper:
+            list(mapper(Job.result, jobs))
+    return np.reshape([x["curve"] for x in finish(jobs)], (len(seeds), len(tasks), SPANS)).swapaxes(0, 1)
+
+
+def _mean(values: np.ndarray) -> str:
+    return show(bootstrap(values, partial(np.mean, axis=-1)))
+
+
 def _returns(keep: Path, tasks: list[str]) -> Table:
-    names = {"varkit": digest(as_json(varkit.TrainConfig()))}
-    names["peer"] = digest([_peer(env, PEER_STREAMS).settings for env in TIANSHOU])
-    jobs = {
-        (side, env, seed): Job(
-            keep / f"learning/{names[side]}/{side}-{env}-{FIRST_SEED[env] + seed}.json",
-            partial(work, env, FIRST_SEED[env] + seed),
-        )
-        for side, work, seeds in (("varkit", partial(_ours, keep), SEEDS), ("peer", _theirs, PEER_SEEDS))
-        for seed in range(seeds)
-        for env in tasks
-    }
-    with varkit.workers() as mapper:
-        results = dict(zip(jobs, mapper(Job.result, list(jobs.values())), strict=True))
     rows = []
-    for env in tasks:
-        ours, theirs = (
-            np.array([x["curve"] for key, x in results.items() if key[:2] == (side, env)])
-            for side in ("varkit", "peer")
-        )
-        half, whole = (
-            bootstrap(ours[:, end - 2 : end].mean(axis=1), partial(np.mean, axis=-1))
-            for end in (SPANS // 2, SPANS)
-        )
-        best = [number(np.nanmax(x.mean(axis=0))) for x in (ours, theirs)]
-        rows.append([env, show(half), show(whole), *best, number(TIANSHOU[env])])
-    header = [
-        "Task",
-        "400,000 to 500,000 steps",
-        "900,000 to a million",
-        "Best point",
-        "sb3-contrib's",
-        "Tianshou's",
-    ]
-    return Table(f"Return with the defaults: {SEEDS} seeds, and {PEER_SEEDS} of sb3-contrib", header, rows)
+    for env, curves in zip(tasks, _curves(keep, "varkit", _ours, tasks, SEEDS), strict=True):
+        half, whole = (curves[:, end - 2 : end].mean(axis=1) for end in (SPANS // 2, SPANS))
+        spread = f"{number(whole.min())} to {number(whole.max())}"
+        best = number(curves.mean(axis=0).max())
+        rows.append([env, _mean(half), _mean(whole), spread, best, number(TIANSHOU[env])])
+    header = ["Task", "400,000 to 500,000 steps", "900,000 to a million", "Its range", "Best point"]
+    return Table(f"Return with the defaults, on {len(SEEDS)} seeds", [*header, "Tianshou's"], rows)
+
+
+def _against(keep: Path, tasks: list[str], name: str, work: Callable[..., Any], seeds: range) -> Table:
+    """Another trainer's returns beside the default's on the same seeds."""
+    rows = []
+    both = _curves(keep, "varkit", _ours, tasks, seeds), _curves(keep, name, work, tasks, seeds)
+    for env, ours, other in zip(tasks, *both, strict=True):
+        last, overall = (other - ours)[:, -2:].mean(axis=1), (other - ours).mean(axis=1)
+        finals = [number(x[:, -2:].mean()) for x in (ours, other)]
+        rows.append([env, *finals, _mean(last), _mean(overall)])
+    header = ["Task", "Default, last tenth", name, "Difference", "Difference over the whole run"]
+    return Table(f"Return of {name}, on {len(seeds)} seeds", header, rows)
 
 
 def _times(keep: Path, tasks: list[str]) -> Table:
-    """varkit's whole run, on all cores. sb3-contrib's pace hardly changes, so it runs a part."""
-    rows = []
+    """The two take turns on each seed. varkit has all cores, and sb3-contrib one, on which it is faster."""
+    rows, steps = [], TIMED_ITERATIONS * varkit.TrainConfig().batch_steps
     for env in tasks:
-        started, run = perf_counter(), varkit.train(env=env)
-        ours, steps, paces = perf_counter() - started, int(run["steps"][-1]), []
-        side_by_side = round(float(run["episodes"].median()))
-        for streams in side_by_side, PEER_STREAMS:
-            with lean():
-                model = _peer(env, streams).new()
-                paces.append(seconds(partial(model.learn, TIMED_STEPS)) / model.num_timesteps)
-        ratios = [f"{pace * steps / ours:.1f} times" for pace in paces]
-        rows.append(
-            [env, f"{ours * STEPS / steps:.0f} s", f"{ratios[0]} ({side_by_side} streams)", ratios[1]]
-        )
-    header = ["Task", "A million steps", "sb3-contrib, as many side by side", f"With {PEER_STREAMS} streams"]
-    return Table("Time with the defaults", header, rows)
+        rates, shares = [], []
+        for seed in PEER_SEEDS:
+            started, run = perf_counter(), varkit.train(env=env, seed=seed, iterations=TIMED_ITERATIONS)
+            ours, theirs = (
+                perf_counter() - started,
+                seconds(partial(_train_peer, env, seed, TIMED_ITERATIONS)),
+            )
+            rates.append((int(run["steps"][-1]) / ours, steps / theirs))
+            shares.append([float(run[f"{x}_seconds"][1:].median()) for x in ("sample", "fit", "update")])
+        ratios, parts = np.divide(*np.transpose(rates)), 1000 * np.median(shares, axis=0)
+        speeds = [f"{x:,.0f}" for x in np.median(rates, axis=0).round(-2)]
+        ratio = f"{np.median(ratios):.1f} ({ratios.min():.1f} to {ratios.max():.1f})"
+        rows.append([env, *speeds, ratio, ", ".join(f"{x:.0f}" for x in parts)])
+    header = ["Task", "Steps a second", "sb3-contrib's", "Ratio", "ms to sample, fit and update"]
+    return Table(f"Runs of {TIMED_ITERATIONS} iterations, on {len(PEER_SEEDS)} seeds", header, rows)
+
+
+PARTS = {
+    "times": _times,
+    "returns": _returns,
+    "peer": partial(_against, name="sb3-contrib", work=_theirs, seeds=PEER_SEEDS),
+    "following": partial(_against, name="following", work=partial(_ours, **FOLLOWING), seeds=FOLLOWING_SEEDS),
+}
 
 
 def run(options: Namespace) -> Iterator[Table]:
-    parts, asked = chosen(options.parts, ["returns", "times"]), chosen(options.cases, list(TIANSHOU))
+    parts, asked = chosen(options.parts, list(PARTS)), chosen(options.cases, list(TIANSHOU))
     with TemporaryDirectory() as scratch:
-        for name, table in ("returns", _returns), ("times", _times):
-            if name in parts:
-                yield table(options.keep or Path(scratch), [x for x in TIANSHOU if x in asked])
+        for name in filter(parts.__contains__, PARTS):
+            yield PARTS[name](options.keep or Path(scratch), [x for x in TIANSHOU if x in asked])

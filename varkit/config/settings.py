@@ -170,7 +170,7 @@ class TrainConfig(KnowsGiven):
     """Score the clipped action. Default: yes, unless `estimator` is given or the family is correlated."""
     trajectory_control: bool = False
     """The trajectory-wise control variate: subtract the later steps' phi too. It needs action_baseline td."""
-    td_lambda: Fraction = 0.8
+    td_lambda: Fraction = 0.9
     """The lambda of the returns that the td baseline is fitted to."""
     group_size: Annotated[int, Field(ge=2, le=1024)] = 4
     """The episodes that share a start state, for rloo, dr-grpo and grpo."""
@@ -300,6 +300,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "cg_steps": 10,
         "fisher_steps": None,
         "streams": 0,
+        "td_lambda": 0.8,
+        "initial_noise": 1.2,
     },
 }
 

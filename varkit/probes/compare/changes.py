@@ -172,7 +172,7 @@ class Changes:
         drawn: dict[int, Drawn] = {}
         for size in dict.fromkeys(sizes):  # Episodes in groups are not independent, so they serve no others.
             episodes = trainer.episodes_for(order.batches, size) if drawn else order.episodes
-            rng = named_rng(self.seed, f"changes in groups of {size}", order.group, order.piece)
+            rng = named_rng(self.seed, f"changes in groups of {size or 1}", order.group, order.piece)
             drawn[size] = trainer.draw(subject, episodes, order.batches, rng, size)
         pool, _, worth = drawn[sizes[0]]
         count, references = len(pool.trajectories.lengths), []
