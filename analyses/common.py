@@ -14,6 +14,12 @@ from varkit.studies import read_study
 
 HERE = Path(__file__).parent
 QUICK = {"iterations": 2, "batch_steps": 80, "horizon": 10, "checkpoint_every": 1}
+WHOLE_EPISODES = {
+    "streams": 0, "gamma": 0.99, "td_lambda": 0.8, "baseline_updates": 200, "cg_steps": 20, "cg_damping": 0.3,
+    "initial_noise": 1.2,
+}  # fmt: skip
+FALLING_KL = {"max_kl": 0.15, "final_kl": 0.02}
+"""The studies' own trainer. Its batches are whole episodes, which every estimator can take."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class Context:
     def settings(self, name: str, quick: Mapping[str, Any]) -> dict[str, Any]:
         """A TOML file's settings. In quick mode, `quick` overrides those of the file and of its cells."""
         settings = tomllib.loads((HERE / f"{name}.toml").read_text())
+        if "grid" in settings or "cells" in settings:
+            settings = settings if "preset" in settings else WHOLE_EPISODES | FALLING_KL | settings
         if not self.quick:
             return settings
         cells = [{key: quick.get(key, x) for key, x in cell.items()} for cell in settings.get("cells", [])]

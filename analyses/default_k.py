@@ -1,4 +1,4 @@
-"""Whether folds lower the variance or change the return, at the trainer's defaults."""
+"""Whether folds lower the variance or change the return, under the TD critic."""
 
 import numpy as np
 import xarray as xr

@@ -3,7 +3,7 @@
 import xarray as xr
 from matplotlib.figure import Figure
 
-from analyses.common import QUICK, Context
+from analyses.common import QUICK, WHOLE_EPISODES, Context
 from analyses.forks import STANDARD, Start, fork_progress, progress_ratio, step_gain_ratio, step_gains
 from varkit.drawing.intervals import by, draw_intervals
 from varkit.drawing.style import WIDTH, legend, panels
@@ -24,7 +24,7 @@ ROWS = {
     "grpo": ("GRPO", 4),
 }
 """Each estimator's label, and its seeds at each checkpoint."""
-TRAINING = {
+TRAINING = WHOLE_EPISODES | {
     "env": "HalfCheetah-v5",
     "estimator": "td,td-action",
     "max_kl": 0.08,

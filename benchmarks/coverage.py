@@ -151,6 +151,7 @@ def _learning(case: Case, algo: str) -> varkit.Agent:
     p, policy = case.problem, case.problem.policy
     if algo == "TNPG":
         keys = {"baseline": "linear", "folds": 2, "gae_lambda": GAE_LAMBDA, "max_kl": 0.02, "cg_steps": 10}
+        keys |= {"streams": 0, "cg_damping": 0.3}
         config = varkit.TrainConfig(
             algo="tnpg", gamma=p.gamma, batch_steps=round(8 * p.episode_length), **keys
         )

@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from analyses.common import HERE
+from analyses.common import HERE, WHOLE_EPISODES
 from analyses.forks import Start, fork_progress, step_gains
 from varkit.results.formatting import number
 from varkit.results.tables import Table
@@ -43,10 +43,11 @@ def starts() -> Iterator[Start]:
     for env, iterations in TASKS.items():
         for algo in ("trpo", "ppo"):
             training = {"env": env, "algo": algo, "iterations": iterations[-1], "checkpoint_every": 1}
+            training |= {"batch_steps": 2000, "baseline_updates": 100}
             if algo == "trpo":
                 training["max_kl"] = 0.005 if env == "CartPole-v1" else 0.03
             for iteration in iterations:
-                yield Start(f"{env}-{algo}", iteration, training | {"batch_steps": 2000})
+                yield Start(f"{env}-{algo}", iteration, WHOLE_EPISODES | training)
 
 
 def resolved_pairs(start: Start, progress: xr.DataArray, measured: xr.Dataset) -> Iterator[dict[str, object]]:

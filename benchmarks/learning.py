@@ -37,7 +37,7 @@ TIMED_ITERATIONS = 30
 
 
 def _curve(ends: np.ndarray, counts: np.ndarray, returns: np.ndarray) -> list[float]:
-    """The mean return in each of `SPANS` equal spans of the steps. Each return is that of `counts` episodes."""
+    """The mean return in each of `SPANS` equal spans of the steps. A return is of `counts` episodes."""
     spans, kept = (ends - 1) * SPANS // STEPS, ends <= STEPS
     sums, totals = (np.bincount(spans[kept], x[kept], SPANS) for x in (returns * counts, counts))
     return (sums / totals).tolist()

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import varkit
+from analyses.common import WHOLE_EPISODES
 from benchmarks.real_coverage import HEADER, held_row
 from benchmarks.tools import Arrays, chosen, repeats
 from tests.exact import measured_changes
@@ -30,7 +31,7 @@ STEPS = 100_000
 
 def _early_run(env: str, keep: Path) -> varkit.Agent:
     folder = keep / "step_gain" / env
-    varkit.train(env=env, iterations=ITERATIONS[env], max_kl=0.05, out=folder, threads=1)
+    varkit.train(env=env, iterations=ITERATIONS[env], max_kl=0.05, out=folder, threads=1, **WHOLE_EPISODES)
     return varkit.load_agent(folder)
 
 

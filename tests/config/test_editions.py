@@ -132,7 +132,7 @@ def test_every_key_and_default_is_declared(kind):
 
 
 def test_every_attribute_in_a_checkpoint_is_declared():
-    in_header_or_derived = {"activations", "_origin", "last"}
+    in_header_or_derived = {"activations", "_origin"}
     never_in_a_stored_estimator = {"own", "bootstrap", "reward_clip"}
     for kind, names in STORED.items():
         assert {x.name for x in fields(kind)} - in_header_or_derived - never_in_a_stored_estimator == set(
@@ -181,3 +181,13 @@ def test_paths_are_short_enough_for_windows():
     name = run_name(TrainConfig(**SMALL_RUN, max_kl=0.0123456789, cg_steps=3, initial_std=0.5, seed=99))
     assert name.startswith("LQG-v0_trpo_K4_iterations=6_batch_steps=200_seed99_")
     assert len(run_name(TrainConfig(env="x" * 300, seed=99))) < 80
+
+
+def test_the_second_release_keeps_the_defaults_that_depend_on_other_keys():
+    def filled(**given):
+        config = RELEASED[1].config(TrainConfig, given)
+        return config.max_kl, config.final_kl, config.baseline_updates, config.streams
+
+    assert filled() == filled(max_kl=None) == (0.15, 0.02, 200, 0)
+    assert filled(max_kl=0.01, batch_steps=1000) == (0.01, None, 50, 0)
+    assert filled(final_kl=0.1, baseline_updates=7) == (0.15, 0.1, 7, 0)

@@ -282,8 +282,11 @@ def test_a_trial_names_what_is_wrong_with_an_estimator(name, message, mine):
         varkit.trial(library_agent(mine, PPO), candidates=[f"estimator={name}"], steps=144, threads=1)
 
 
-@pytest.mark.parametrize("keys", [{}, {"algo": "ppo", "folds": 2}, {"algo": "a2c", "standardize": False}])
+@pytest.mark.parametrize(
+    "keys", [{}, {"algo": "ppo", "folds": 2}, {"algo": "a2c", "standardize": False, "streams": 0}]
+)
 def test_a_run_trains_forks_and_measures_plain_gae_as_its_own(keys, mine):
+    keys = {"streams": 4} | keys
     built_in = varkit.train(**RUN, **keys, gae_lambda=0.9, out="built-in")
     own = varkit.train(**RUN, **keys, estimator="mine:GAE,capg", out="own")
     for name in "kl", "episode_return", "explained_variance":

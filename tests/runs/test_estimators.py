@@ -274,4 +274,4 @@ def test_a_study_crosses_names_and_classes_on_two_workers(mine):
     with pytest.raises(UsageError, match="have changed since the run"):
         varkit.sweep(study, "study")
     with pytest.raises(UsageError, match="code has changed since"):
-        varkit.sweep(study | {"grid": grid | {"estimator": ["linear"]}}, "study")
+        varkit.sweep(study | {"streams": 0, "grid": grid | {"estimator": ["linear"]}}, "study")

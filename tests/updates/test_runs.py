@@ -52,6 +52,7 @@ def test_cartpole_is_solved(folds):
         {"average": "parameter"},
         {"average": "parameter-scaled"},
         {"preset": "paper"},
+        {"streams": 0},
     ],
     ids=str,
 )
@@ -117,9 +118,9 @@ def test_the_kl_limit_falls_by_default_and_a_given_one_stays(monkeypatch):
     monkeypatch.setattr(trust_region, "line_search", lambda *x: limits.append(x[3]) or search(*x))
     for keys in {}, {"max_kl": 0.01}, {"max_kl": 0.01, "final_kl": 0.06}:
         varkit.train(**SMALL_RUN, **keys)
-    assert limits == pytest.approx(np.linspace([0.15, 0.01, 0.01], [0.02, 0.01, 0.06], 6).T.ravel())
+    assert limits == pytest.approx(np.linspace([0.2, 0.01, 0.01], [0.003, 0.01, 0.06], 6).T.ravel())
     usual = varkit.TrainConfig()
-    assert (replace(usual, seed=1).final_kl, replace(usual, max_kl=0.01).final_kl) == (0.02, None)
+    assert (replace(usual, seed=1).final_kl, replace(usual, max_kl=0.01).final_kl) == (0.003, None)
 
 
 def test_a_fisher_matrix_from_some_steps_gives_nearly_the_same_step():
@@ -202,7 +203,7 @@ def test_a_nan_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
     with pytest.raises(
         varkit.RunError, match="iteration 4: the reward from Walk is NaN or infinite at step 2"
     ):
-        varkit.train(env=env, horizon=10, batch_steps=40, checkpoint_every=1, out=tmp_path)
+        varkit.train(env=env, horizon=10, batch_steps=40, streams=0, checkpoint_every=1, out=tmp_path)
     assert read_checkpoint(list_checkpoints(tmp_path)[-1]).iteration == 3
     assert varkit.load(tmp_path).sizes["iteration"] == 3
 
@@ -220,16 +221,18 @@ def forks_of(folder, changes, env=None, steps=600):
     return forker.train(make_simulator(agent.spec), forks, steps)
 
 
-def test_a_runs_fork_does_not_depend_on_those_beside_it(finished_run):
+@pytest.mark.parametrize("streams", [0, 4])
+def test_a_runs_fork_does_not_depend_on_those_beside_it(streams, tmp_path):
+    varkit.train(**SMALL_RUN, streams=streams, out=tmp_path)
     wild = {"algo": "ppo", "learning_rate": 1e30}
     collapsing = {"algo": "a2c", "learning_rate": 2.5}
     changes = dict(
         enumerate([{}, {"batch_steps": 300}, wild, collapsing, {"estimator": "rloo"}, {"algo": "ppo"}])
     )
-    together = forks_of(finished_run, changes)
+    together = forks_of(tmp_path, changes)
     assert [fork.diverged for fork in together] == [False, False, True, True, False, False]
     for (seed, change), fork in zip(changes.items(), together, strict=True):
-        [alone] = forks_of(finished_run, {seed: change})
+        [alone] = forks_of(tmp_path, {seed: change})
         np.testing.assert_array_equal(alone.policy.parameters, fork.policy.parameters)
 
 

@@ -216,7 +216,7 @@ def test_the_cells_of_a_study_all_take_whole_episodes_if_one_must():
     assert streams(streams=[0, 8]) == [0, 8]
 
 
-@pytest.mark.parametrize(("env", "folds"), [("varkit/LQG-v0", 2), ("varkit/Tabular-v0", 1)])
+@pytest.mark.parametrize(("env", "folds"), [("varkit/LQG-v0", 1), ("varkit/Tabular-v0", 2)])
 def test_own_variance_is_that_of_the_batches_that_the_run_would_get(env, folds, tmp_path):
     """The slow twin plays real streams, where `compare` cuts them from whole episodes."""
     options = {"env": env, "folds": folds, "streams": 4, "batch_steps": 120, "iterations": 2}
@@ -224,13 +224,13 @@ def test_own_variance_is_that_of_the_batches_that_the_run_would_get(env, folds, 
     agent, rng, gradients = varkit.load_agent(tmp_path), np.random.default_rng(0), []
     simulator, estimator = make_simulator(env), replace(agent.estimator, standardize=False)
     frozen = SimpleNamespace(make_simulator=lambda: simulator, policy=agent.policy, horizon=simulator.horizon)
-    for (data, _), _ in batches(frozen, 4, 30, 605):
+    for (data, _), _ in batches(frozen, 4, 30, 1505):
         batch = Batch(data, agent.policy, agent.gamma, simulator.horizon)
         weights, estimator = estimator.weigh(batch, rng)
         centred = replace(weights, weights=weights.weights - weights.weights.mean())
         gradients.append(batch.jacobian.pullback(batch.cotangent(centred)) / len(data))
     squares = np.square(gradients[5:] - np.mean(gradients[5:], axis=0)).sum(axis=1)
-    result = varkit.compare(agent, folds=(), same_batch=False, gae_lambdas=(), replicates=400, episodes=1)
+    result = varkit.compare(agent, folds=(), same_batch=False, gae_lambdas=(), replicates=800, episodes=1)
     estimate, se = result["own_variance"].values[:2]
     assert result.attrs["batches"] == "4 streams of 30 steps, advantages centred"
-    assert abs(estimate - squares.mean()) < 3.5 * np.hypot(se, squares.std() / 600**0.5) < 0.35 * estimate
+    assert abs(estimate - squares.mean()) < 3.5 * np.hypot(se, squares.std() / 1500**0.5) < 0.35 * estimate

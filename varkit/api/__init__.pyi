@@ -383,7 +383,7 @@ def train(
     iterations: int = 250,
     batch_steps: float = 4000,
     max_kl: float | None = None,
-    gamma: float = 0.99,
+    gamma: float = 0.995,
     gae_lambda: float | None = None,
     horizon: int | None = None,
     baseline: Literal['none', 'constant', 'time', 'leave-one-out', 'linear', 'mlp', 'horizon', 'optimal', 'td', 'rloo', 'dr-grpo', 'grpo'] = 'td',
@@ -401,8 +401,8 @@ def train(
     family: Literal['gaussian', 'state-dependent', 'correlated', 'tanh', 'beta'] = 'gaussian',
     initial_std: float | None = None,
     normalize_observations: bool = True,
-    cg_steps: int = 20,
-    cg_damping: float = 0.3,
+    cg_steps: int = 10,
+    cg_damping: float = 1.0,
     backtracks: int = 15,
     learning_rate: float | None = None,
     n_epochs: int = 10,
@@ -424,12 +424,14 @@ def train(
     pooled: bool = False,
     capg: bool | None = None,
     trajectory_control: bool = False,
-    td_lambda: float = 0.8,
+    td_lambda: float = 0.9,
     group_size: int = 4,
     final_kl: float | None = None,
     take_every_step: bool = False,
     fisher_steps: float | None = 10000,
     fit_critic: bool | None = None,
+    streams: int | None = None,
+    initial_noise: float = 0.85,
 ) -> xr.Dataset:
     """Train a policy by TRPO, TNPG, PPO or A2C with a K-fold baseline.
 
@@ -452,12 +454,12 @@ def train(
             is biased.
         average: How the folds combine. parameter-scaled multiplies each fold's KL limit by K.
         iterations: Policy updates.
-        batch_steps: Steps in a batch, on average. A batch is whole episodes, their number fixed before
-            sampling.
-        max_kl: The limit on one update's mean KL divergence. Default: 0.15 at the first, falling to
-            0.02.
+        batch_steps: Steps in a batch. With whole episodes this is their mean, since their number is
+            fixed beforehand.
+        max_kl: The limit on one update's mean KL divergence. Default: 0.2 at the first, falling to
+            0.003.
         gamma: The discount.
-        gae_lambda: GAE's lambda; 1 gives plain returns. Default: 0.92 for td, 0.95 for another critic,
+        gae_lambda: GAE's lambda. Default: 0.8 for td (0.92 on whole episodes), 0.95 for another critic,
             else 1.
         horizon: The most steps in an episode. Default: the environment's time limit.
         baseline: The state baseline; or rloo, dr-grpo or grpo, which compare episodes that share a
@@ -468,7 +470,7 @@ def train(
         scale: A fixed factor on the advantages: IPG's scale.
         ipg: Leave the action baseline's correction out of the scaling, as IPG does. This is biased.
         baseline_sizes: Hidden layers of a neural baseline.
-        baseline_updates: Adam steps in each fit of a neural baseline. Default: one for 20 steps of a
+        baseline_updates: Adam steps in each fit of a neural baseline. Default: one for 50 steps of a
             batch, from 10 to 400.
         baseline_epochs: Passes over the data in each fit. Takes the place of baseline_updates.
         baseline_minibatch: Samples in each Adam step.
@@ -477,8 +479,8 @@ def train(
         linear_last_layer: No tanh after the last hidden layer of the policy and of the baseline.
         family: The distribution of continuous actions. tanh and beta stay within the bounds; the rest
             are clipped.
-        initial_std: A Gaussian's first standard deviation. Default: 0.85, or 1.2 / sqrt(n) for n > 3
-            actions.
+        initial_std: A Gaussian's first standard deviation. Default: 0.85, or initial_noise / sqrt(n)
+            for n > 3 actions.
         normalize_observations: Standardise the policy's inputs by the statistics of earlier batches.
         cg_steps: Conjugate-gradient steps.
         cg_damping: Added to the diagonal of the Fisher matrix.
@@ -514,6 +516,10 @@ def train(
         fisher_steps: TRPO and TNPG form the Fisher matrix from at most this many of a batch's steps.
         fit_critic: Give your own estimator the baseline as its critic, and apply standardize and scale.
             Default: yes.
+        streams: Environments that go on from batch to batch; 0 is whole episodes. Default: 16, with a
+            critic.
+        initial_noise: With over 3 actions and no initial_std, the root of the sum of the first
+            variances.
 
     Returns:
         The record of the run along `iteration`, with the results of its probes.

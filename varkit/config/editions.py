@@ -82,6 +82,16 @@ SECOND_PAPER: Keys = {
     "baseline_sizes": [32, 32], "initial_std": 1.0, "cg_steps": 10, "capg": False, "fisher_steps": None,
     "take_every_step": True,
 }  # fmt: skip
+THIRD: dict[type, Keys] = {
+    TrainConfig: {
+        "gamma": 0.995, "cg_steps": 10, "cg_damping": 1.0, "td_lambda": 0.9, "streams": None,
+        "initial_noise": 0.85, "fit_critic": None,
+    },
+    DecomposeConfig: {},
+    CompareConfig: {},
+}  # fmt: skip
+"""Those that the next release changed."""
+THIRD_PAPER: Keys = {"gamma": 0.99, "streams": 0, "td_lambda": 0.8, "initial_noise": 1.2}
 DEPENDENT = ("max_kl", "final_kl", "baseline_updates")
 """Keys for which None asks for the default."""
 
@@ -96,6 +106,9 @@ class Edition:
     """As in 0.1.0: folders have long names, and a study's runs keep the keys that they do not use."""
     own_critic: bool = False
     """Whether a study's probes get each run's own critic. Otherwise they fit one."""
+    falling_kl: tuple[float, float] = 0.15, 0.02
+    steps_for_update: int = 20
+    """What it filled in for max_kl and final_kl, and the batch's steps for each of baseline_updates."""
 
     def config(self, kind: type[C], given: Keys) -> C:
         given, usual = named_fields(kind, given), dict(self.defaults.get(kind, {}))
@@ -104,19 +117,17 @@ class Edition:
             if name := checked(kind, "estimator", given.get("estimator")):
                 named = read_name(name, kind).over(given.get("folds"))
                 usual = {key: x for key, x in usual.items() if key not in named}
-            usual |= self._dependent(usual | given)
             given = {key: x for key, x in given.items() if x is not None or key not in DEPENDENT}
+            usual |= self._dependent(usual | given) if self.defaults else {}
         return kind(**named_fields(kind, usual) | given)
 
     def _dependent(self, keys: Keys) -> Keys:
-        """What the second release filled in, where today's config would fill in something else."""
         filled: dict[str, Any] = {}
-        if self.defaults and keys["max_kl"] is None:
-            filled |= {"max_kl": 0.15, "final_kl": keys["final_kl"] or 0.02}
-        if self.defaults and keys.get("baseline_updates", 0) is None:
-            filled["baseline_updates"] = usual_updates(
-                checked(TrainConfig, "batch_steps", keys["batch_steps"]), 20
-            )
+        if keys["max_kl"] is None:
+            filled["max_kl"], filled["final_kl"] = self.falling_kl
+        if keys.get("baseline_updates", 0) is None:
+            steps = checked(TrainConfig, "batch_steps", keys["batch_steps"])
+            filled["baseline_updates"] = usual_updates(steps, self.steps_for_update)
         return filled
 
 
@@ -127,6 +138,15 @@ RELEASED += (
     Edition(
         {kind: {**keys, **SECOND[kind]} for kind, keys in RELEASED[0].defaults.items()},
         {"paper": {**FIRST_PRESETS["paper"], **SECOND_PAPER}},
+    ),
+)
+RELEASED += (
+    Edition(
+        {kind: {**keys, **THIRD[kind]} for kind, keys in RELEASED[1].defaults.items()},
+        {"paper": {**RELEASED[1].presets["paper"], **THIRD_PAPER}},
+        own_critic=True,
+        falling_kl=(0.2, 0.003),
+        steps_for_update=50,
     ),
 )
 TODAY, ORIGINAL = Edition(own_critic=True), replace(RELEASED[0], original=True)

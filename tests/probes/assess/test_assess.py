@@ -24,6 +24,7 @@ RUN = {
     "policy_sizes": (8,),
     "batch_steps": 200,
     "max_kl": 0.003,
+    "streams": 4,
 }
 SMALL = {"budget": 55_000, "steps": 600, "seeds": 6, "threads": 1}
 TIMINGS = ["cost", "seconds"]
@@ -130,6 +131,14 @@ def test_the_exact_problems_tell_the_kinds_of_bias_apart():
     assert cell_of(GAE("no number")) == "not tested"
 
 
+def test_a_row_that_needs_whole_episodes_is_said_to_get_them(run):
+    found = varkit.assess(run, estimators=["rloo", "gae_lambda=1"], **SMALL)
+    assert (
+        "rloo needs whole episodes" in found.attrs["notes"] and "lambda=1 needs" not in found.attrs["notes"]
+    )
+    assert [row[1] for row in tables_of(found)[0].rows[1:]] == ["none found", "bootstrap only"]
+
+
 def test_a_smaller_gradient_is_no_gain(run):
     found = varkit.assess(run, estimators={"tenth": GAE(scale=0.1), "zero": GAE(scale=0)}, **SMALL)
     start = "Has the same variance at equal slope (0.01 at its own), has GAE's direction and 0.10 times its"
@@ -234,13 +243,13 @@ def test_a_killed_assessment_resumes_to_the_same_numbers(run, tmp_path):
         if done > 0.6 * total:
             raise KeyboardInterrupt
 
-    options = {"budget": 36_000, "estimators": ["gae_lambda=1"], "threads": 1}
+    options = {"budget": 52_000, "estimators": ["gae_lambda=1"], "threads": 1}
     with pytest.raises(KeyboardInterrupt):
         varkit.assess(run, **options, out=tmp_path / "a.nc", progress=killed)
     assert list(tmp_path.glob(".varkit-unfinished/*/changes-0.npz"))
     resumed, whole = varkit.assess(run, **options, out=tmp_path / "a.nc"), varkit.assess(run, **options)
     xr.testing.assert_identical(resumed.drop_vars(TIMINGS), whole.drop_vars(TIMINGS))
-    assert 0.8 * 36_000 < whole.attrs["simulator_steps"] < 36_000
+    assert 0.8 * 52_000 < whole.attrs["simulator_steps"] < 52_000
 
 
 def test_a_row_that_fails_in_its_forks_is_named(run):

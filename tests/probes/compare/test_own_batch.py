@@ -198,7 +198,7 @@ def test_it_is_the_variance_of_sb3s_own_rollouts(algorithm, env, n_envs, normali
 @pytest.mark.parametrize("settings", [{"folds": 1}, {"folds": 3, "standardize": False}])
 def test_a_run_has_its_own_estimator_on_its_own_batch(settings, tmp_path):
     options = {"iterations": 2, "batch_steps": 120, "policy_sizes": (4,), "gamma": 0.9} | settings
-    varkit.train(env="varkit/LQG-v0", baseline="linear", out=tmp_path, **options)
+    varkit.train(env="varkit/LQG-v0", baseline="linear", streams=0, out=tmp_path, **options)
     agent, rng, found = varkit.load_agent(tmp_path), np.random.default_rng(0), []
     estimator, data = (
         replace(agent.estimator, standardize=False),
@@ -226,5 +226,5 @@ def test_streams_can_be_given_and_are_never_guessed(finished_run):
     assert "own_variance" not in blind and "critic is unknown" in blind.attrs["notes"]
     with pytest.raises(varkit.UsageError, match="give n_steps as well"):
         varkit.compare(agent, n_envs=3)
-    with pytest.raises(varkit.UsageError, match="whole episodes"):
+    with pytest.raises(varkit.UsageError, match="config sets its batches"):
         varkit.compare(finished_run, n_steps=3)

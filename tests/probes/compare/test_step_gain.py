@@ -14,13 +14,13 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import varkit
-from tests.common import assert_same_numbers, sample, z_scores
+from tests.common import SMALL_RUN, assert_same_numbers, sample, z_scores
 from tests.exact import Case, measured_changes
 from varkit.api.results import tables_of
 from varkit.episodes.returns import generalized_advantages
 from varkit.probes.compare.batches import Signals
 from varkit.probes.compare.reference import fit_reference
-from varkit.probes.compare.steps import OfLibrary
+from varkit.probes.compare.steps import STREAMS, OfLibrary
 from varkit.probes.runner import Site
 from varkit.probes.subject import Subject
 from varkit.probes.trial.probe import checked_forker
@@ -113,14 +113,16 @@ def test_it_is_the_gain_of_the_librarys_own_update(algorithm, options):
     )
 
 
-def test_it_is_the_gain_of_a_runs_own_tnpg_update(tmp_path):
+@pytest.mark.parametrize("streams", [0, 5])
+def test_it_is_the_gain_of_a_runs_own_tnpg_update(streams, tmp_path):
     options = {"algo": "tnpg", "baseline": "linear", "policy_sizes": (), "batch_steps": 40, "max_kl": 0.02}
-    varkit.train(env=Linear, iterations=2, out=tmp_path, **options)
+    varkit.train(env=Linear, iterations=2, streams=streams, out=tmp_path, **options)
     agent, simulator = varkit.load_agent(tmp_path, env=Linear), make_simulator(Linear)
     result, found = measured_changes(agent, ["folds=4"], 20_000), {}
     for folds in 1, 4:
         start = replace(
             agent.learner,
+            position=None,
             estimator=replace(agent.estimator, folds=folds, fitted=agent.estimator.fitted * folds),
         )
         configs = (replace(agent.training, iterations=3, seed=seed) for seed in range(150))
@@ -144,7 +146,7 @@ def test_a_streams_batch_has_the_advantages_of_the_gae_grid():
     subject, config = Subject.open(agent, varkit.TrialConfig(threads=1)), varkit.TrialConfig()
     trainer = OfLibrary.of(checked_forker(agent, config), np.array([19, 20]), 21)
     rule, rng = trainer.rule({"gae_lambda": 0.7}, None), np.random.default_rng(0)
-    pool, batches, _ = trainer.draw(subject, 30, 100, deepcopy(rng))
+    pool, batches, _ = trainer.draw(subject, 30, 100, deepcopy(rng), STREAMS)
     subject.sample(30, rng)
     windows = trainer.streams.windows(pool.trajectories.lengths, 100, rng)
     signals = Signals(agent.critic, {"agent": (agent.critic, True)}, (0.7,))
@@ -221,9 +223,17 @@ def test_each_k_each_lambda_and_each_scale_is_a_row(finished_run, undrawn, tmp_p
     result = varkit.compare(finished_run, changes=["rloo,standardize=false"], episodes=4, **ONLY | grid)
     names = ["standard", "folds=1", "gae_lambda=0.5", "ipg,scale=0.5", "rloo,standardize=false"]
     assert result["change"].values.tolist() == names
-    assert result["change_bias"].values.tolist() == ["", "", "", "", "unbiased"]
+    assert result["change_bias"].values.tolist() == [""] * 5
     assert names in [[row[0] for row in table.rows] for table in tables_of(result)]
     assert "step-gain" in {path.stem for path in varkit.plot(result, tmp_path)}
+
+
+def test_only_a_run_on_whole_episodes_has_rows_that_are_unbiased_by_construction(tmp_path):
+    varkit.train(**SMALL_RUN, streams=0, standardize=False, out=tmp_path)
+    result = varkit.compare(tmp_path, changes=["rloo", "gae_lambda=1"], episodes=4, **ONLY)
+    assert result["change_bias"].values.tolist() == ["", "unbiased", "unbiased"]
+    with pytest.raises(varkit.UsageError, match="folds=16: it needs 16 episodes"):
+        varkit.compare(tmp_path, changes=["folds=16"], **ONLY)
 
 
 def test_what_cannot_be_measured_is_named(ppo, finished_run):
@@ -233,7 +243,7 @@ def test_what_cannot_be_measured_is_named(ppo, finished_run):
     result = varkit.compare(ppo, step_gain=True, **ONLY | {"folds": (16,)})
     assert "no step gain for folds=16: folds=16 needs 16 streams" in result.attrs["notes"]
     for given, name, message in [
-        (finished_run, "folds=16", "folds=16: it needs 16 episodes"),
+        (finished_run, "folds=17", "folds=17: K = 17 folds need at least as many streams"),
         (agent, "capg", "is a bare policy"),
         (ppo, "rloo", "rloo: .*streams"),
         (ppo, f"{ROWS}:Broken", "Broken raised AttributeError"),
