@@ -13,11 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import varkit
-from tests.common import SMALL_RUN, ActionIsReward, assert_same_numbers, last_state
+from tests.common import SMALL_RUN, ActionIsReward, assert_same_numbers, last_state, sample
 from varkit.agents.checkpoint import list_checkpoints
 from varkit.baselines import LinearBaseline
 from varkit.episodes.playing import Played, Player, block_of
 from varkit.estimators import Batch, PolicyGradient
+from varkit.estimators.protocol import require_bootstraps
 from varkit.problems import lqg, tabular
 from varkit.runs import spreading
 from varkit.simulators import make_simulator
@@ -200,6 +201,25 @@ def test_what_streams_cannot_serve_is_refused(keys, message, tmp_path):
     with pytest.raises(varkit.UsageError, match=message):
         varkit.train(**SMALL_RUN | {"streams": 4} | keys, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+class Whole:
+    def weigh(self, batch, rng):
+        return varkit.Weights(batch.trajectories.episode_returns[batch.trajectories.episodes]), self
+
+
+class Myopic:
+    def weigh(self, batch, rng):
+        return varkit.Weights(batch.rewards), self
+
+
+def test_an_estimator_that_would_lose_the_rewards_after_a_cut_is_refused(finished_run):
+    name, few = f"{__name__}:Whole", {"folds": (), "gae_lambdas": (), "replicates": 30, "episodes": 4}
+    with pytest.raises(varkit.UsageError, match="Whole takes episodes to be whole"):
+        varkit.compare(finished_run, changes=[name], **few)
+    with pytest.raises(varkit.UsageError, match="Whole takes episodes to be whole"):
+        varkit.trial(finished_run, candidates=[f"estimator={name}"], steps=208, budget=30_000, threads=1)
+    require_bootstraps(Myopic(), sample(lqg(), 3))
 
 
 def test_a_simulator_that_cannot_restart_trains_on_whole_episodes(tmp_path):

@@ -283,6 +283,31 @@ def weigh_checked(estimator: Estimator, batch: Batch, rng: np.random.Generator) 
     return answer
 
 
+def require_bootstraps(own: Estimator, batch: Batch) -> None:
+    """Refuse, for streams, an estimator that adds up later rewards but not the value of what follows a cut.
+
+    The test is on `batch`, as if all its episodes had been cut.
+    """
+    data, count = batch.trajectories, len(batch.trajectories.lengths)
+    starts = data.times[data.offsets[:-1]]
+    data = replace(data, terminated=np.zeros(count, bool), cut=np.ones(count, bool), starts=starts)
+    data = replace(data, streams=np.arange(count))
+
+    def weights(last_reward: float, end: float) -> np.ndarray:
+        shown = replace(data, rewards=data.rewards + last_reward * batch.last)
+        values = Values(np.zeros(len(data)), np.full(count, end))
+        cut = replace(batch, trajectories=shown, critic=values)
+        return weigh_checked(unshared(own), cut, np.random.default_rng(0))[0].weights
+
+    size = float(np.abs(data.rewards).max()) or 1.0
+    usual = weights(0, 0)
+    if np.array_equal(weights(0, size), usual) and (weights(size, 0) != usual)[~batch.last].any():
+        raise UsageError(
+            f"{type(own).__name__} takes episodes to be whole, but this run's batches cut them, so it would "
+            "lose all later rewards. Use batch.returns or batch.next_values, or train the run with streams = 0"
+        )
+
+
 def unshared(part: T) -> T:
     """An estimator or a baseline that may change itself. The user's is copied, where it can be."""
     if not type(part).__module__.startswith("varkit."):

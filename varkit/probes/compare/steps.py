@@ -18,7 +18,7 @@ from varkit.episodes.streams import Batching, Streams
 from varkit.episodes.trajectories import Trajectories
 from varkit.estimators import Batch, PolicyGradient, Weights, needs_of
 from varkit.estimators.catalog import changed_estimator
-from varkit.estimators.protocol import Values
+from varkit.estimators.protocol import Values, require_bootstraps
 from varkit.policies import MLPPolicy
 from varkit.probes.subject import Subject
 from varkit.probes.trial.forkers import StreamForker
@@ -107,6 +107,8 @@ class OfRun:
         if needs.episodes > self._count and group_size == 1:
             raise UsageError(f"it needs {needs.episodes} episodes, and the run's batch has {self._count}")
         has_new_own = estimator.own is not None and estimator.own is not old.own
+        if estimator.own and has_new_own and config.streams:
+            require_bootstraps(estimator.own, practice(group_size)[0])
         if changed or has_new_own or (estimator.pooled and not old.pooled):
             practised = _practised(estimator, practice(group_size))
             keeps_critic = changed <= {"action_baseline"}

@@ -25,6 +25,7 @@ from varkit.estimators.catalog import (
     unused_by_estimator,
 )
 from varkit.estimators.own import OwnEstimator, made_estimator
+from varkit.estimators.protocol import require_bootstraps
 from varkit.policies import MLPPolicy
 from varkit.probes.trial.forks import KNOBS, Knob
 from varkit.simulators import EnvSpec, Simulator
@@ -269,6 +270,8 @@ class RunForker:
             return new
         rng = named_rng(config.seed, "first fit")
         [spare] = sample_batches(simulator, [(config, replace(self.start, estimator=new))], [rng])
+        if new.own and config.streams:
+            require_bootstraps(new.own, spare)
         _, shown = new.weigh(spare, rng)
         return shown if changed else replace(new, own=shown.own)
 
