@@ -261,3 +261,21 @@ def test_a_folder_of_checkpoints_gives_the_terms_over_training(finished_run):
     result = varkit.decompose(finished_run / "checkpoints", budget=8000)
     assert result["variance"].dims == ("checkpoint", "signal", "baseline", "term", "stat")
     assert result["train_steps"].values.tolist() == [160, 560, 960, 1360]
+
+
+def test_a_large_policy_is_told_the_time_that_its_shards_take(monkeypatch, caplog):
+    """On a clock that counts 10 ms for each step of a shard."""
+    problem, clock, run_shard = tabular(), [0.0], shard.Sharding.__call__
+
+    def slow(design, order):
+        before, sums = design.subject.simulator.steps, run_shard(design, order)
+        clock[0] += 0.01 * (design.subject.simulator.steps - before)
+        return sums
+
+    monkeypatch.setattr("varkit.stats.sketch.MOST_EXACT", 0)
+    monkeypatch.setattr("varkit.probes.decompose.probe.perf_counter", lambda: clock[0])
+    monkeypatch.setattr(shard.Sharding, "__call__", slow)
+    with caplog.at_level("INFO", "varkit"):
+        varkit.decompose(problem.policy, problem.name, budget=10_000, threads=1)
+    [told] = [int(x.split()[-2]) for x in caplog.messages if x.startswith("expected time")]
+    assert told == pytest.approx(clock[0], rel=0.1)

@@ -1,6 +1,8 @@
 """`decompose`: fit the baselines, run waves of shards up to the budget or the precision, and sum up."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ from varkit.probes.decompose.gradients import pair_sums, require_room
 from varkit.probes.decompose.importance import survey
 from varkit.probes.decompose.models import Fit, Models, fit_models
 from varkit.probes.decompose.schedule import FIRST_WAVE, LATER_WAVES, Costs
-from varkit.probes.decompose.shard import Layout, Shard, Sharding, in_parts
+from varkit.probes.decompose.shard import Layout, Shard, Sharding, ShardOrder, in_parts
 from varkit.probes.decompose.summary import mismatch, tables, terms_dataset
 from varkit.probes.decompose.sums import TermSums
 from varkit.probes.protocol import Figures, Probe
@@ -37,6 +39,8 @@ from varkit.stats.sketch import Sketch
 
 OWN_SECONDS_PER_STEP = 4e-6
 """About what the probe's networks add to the cost of sampling."""
+FIT_SECONDS_PER_INPUT = 2e-3
+"""About the least that fitting the baselines takes, however small the budget."""
 
 
 def measure(
@@ -54,16 +58,20 @@ def measure(
     costs, spent = Costs.of(subject, batch, config.budget), runner.steps
     if config.budget - spent < costs.least:
         raise BudgetTooSmall(config.budget, costs.least + spent)
+    extension = 0 if extend is None else int(extend.attrs["extensions"]) + 1
     seconds = (runner.seconds_per_step + OWN_SECONDS_PER_STEP) * (config.budget - spent)
-    if config.precision or seconds > WORTH_TELLING:
-        log.info("expected time: %s %s", "at most about" if config.precision else "about", duration(seconds))
+    sketch = Sketch.of(subject.agent.policy.blocks, config.seed, extension)
+    if not sketch and (config.precision or seconds > WORTH_TELLING):
+        _tell_time(config, seconds)
+    inputs = batch.trajectories.observations.shape[1]
+    if (seconds := FIT_SECONDS_PER_INPUT * inputs) > WORTH_TELLING:
+        log.info("fitting baselines to %s inputs takes about %s", f"{inputs:,}", duration(seconds))
 
     models = fit(subject, batch, config, named_rng(config.seed, "fit"))
     usual_sizes, spread = survey(batch, models, named_rng(config.seed, "survey"))
     costs = costs.given_spread(spread, config.budget - spent)
     settings = as_json(config) | subject.description()
     fingerprint = fingerprint_of(batch, models)
-    extension = 0 if extend is None else int(extend.attrs["extensions"]) + 1
     design = Sharding(
         subject,
         models,
@@ -72,7 +80,7 @@ def measure(
         _critic_shares(replace(batch, horizon=subject.horizon), models),
         Exploration.of(batch),
         usual_sizes,
-        Sketch.of(subject.agent.policy.blocks, config.seed, extension),
+        sketch,
     )
     if extend is not None:
         require_same_design(extend, design, batch)
@@ -101,6 +109,21 @@ def measure(
     if extend is not None:
         result.attrs["simulator_steps"] += ledger.earlier_steps
     return unseen.open_limits(result, seen, mismatch(sums))
+
+
+def _tell_time(config: DecomposeConfig, seconds: float) -> None:
+    log.info("expected time: %s %s", "at most about" if config.precision else "about", duration(seconds))
+
+
+def _timed(design: Sharding, config: DecomposeConfig, steps: int, order: ShardOrder) -> Shard:
+    """A large policy's gradients cost far more than its sampling, so its first shard tells the time."""
+    before, started = design.subject.simulator.steps, perf_counter()
+    shard = design(order)
+    if design.sketch and order.name[1] == 0:
+        seconds = (perf_counter() - started) * steps / (design.subject.simulator.steps - before)
+        if seconds > WORTH_TELLING:
+            _tell_time(config, seconds)
+    return shard
 
 
 def _critic_shares(batch: Batch, models: Models) -> np.ndarray:
@@ -169,7 +192,7 @@ def _sample(ledger: _Ledger, costs: Costs, extension: int, runner: Runner) -> tu
         # With a precision the budget is only a bound, and any wave may be the last.
         layout = costs.layout(ledger.earlier_steps + (planned + steps if config.precision else own), own)
         orders = costs.wave(steps, layout, extension, shards, total.terms.episode_count if total else 0)
-        wave = runner.total(f"wave-{shards}", Shard, ledger.design, orders)
+        wave = runner.total(f"wave-{shards}", Shard, partial(_timed, ledger.design, config, own), orders)
         total, shards = total + wave if total else wave, shards + len(orders)
         planned += steps
         if config.precision is not None:
