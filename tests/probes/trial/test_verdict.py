@@ -99,6 +99,24 @@ def test_winners_are_joined_unless_one_adds_little(added, keys, monkeypatch):
     assert change["learning_rate"] > 1e-3 and len(change) == keys
 
 
+def test_the_leader_loses_a_part_that_does_harm(monkeypatch):
+    forker = Planted(lambda x: 10.0 * (x["ent_coef"] == 0.123) - 2 * (x["gae_lambda"] != 0.95), 0.05)
+    forker.alternatives = [{"ent_coef": 0.123, "gae_lambda": 0.5}]
+    assert json.loads(trial(monkeypatch, forker).attrs["change"]) == {"ent_coef": 0.123}
+
+
+def test_allowing_for_noise_keeps_useless_settings_out_of_the_leader(monkeypatch):
+    def useless():
+        forker = Planted(lambda x: 2.0 * (x["learning_rate"] > 1e-3))
+        results = (trial(monkeypatch, forker, seed) for seed in range(12))
+        return sum(x["candidate"][x["confirmed"]].item().count(",") for x in results)
+
+    monkeypatch.setitem(CURRENT, "learning_rate", 3e-5)
+    allowing = useless()
+    monkeypatch.setattr("varkit.probes.trial.search._noise", lambda _: 0)
+    assert allowing < useless()
+
+
 def test_a_change_that_wins_only_a_short_trial_is_not_recommended(monkeypatch):
     forker = Planted(lambda x: (x["gae_lambda"] < 0.95) * (20 - x["steps"]), 0.1)
     result = trial(monkeypatch, forker)

@@ -20,13 +20,14 @@ from varkit.results.formatting import show
 SEEDS = 2
 """Each candidate's, before the finalists get the forks that are left."""
 FINALISTS = 3
-REMEDIES_SHARE, VARIATIONS_SHARE = 0.45, 0.8
+REMEDIES_SHARE, VARIATIONS_SHARE, PRUNING_SHARE = 0.45, 0.7, 0.85
 """The share of the forks that may be spent by the end of each round."""
 PENALTY = 1.2
 """Each setting that no diagnosis called for must multiply a change's lead by this. A pile of bold settings
 can win a short trial by a little, and then ruin a longer run."""
 PENALTY_IF_CALLED_FOR, NORMALIZER_BONUS = 1.02, 1.1
-"""A normaliser pays later than a search can see."""
+"""A normaliser pays later than a search can see, so it also gets half a standard error."""
+NORMALIZERS = {"norm_obs", "norm_reward"}
 MUCH = 0.3
 """A fraction of the best lead."""
 LAMBDAS = 0.5, 0.8, 0.9, 0.98
@@ -40,7 +41,7 @@ class Search:
     count: int
     gain_steps: int
     checks: list[Check] = field(default_factory=list)
-    _called_for: set[tuple[str, object]] = field(default_factory=set)
+    _called_for: set[str] = field(default_factory=set)
 
     def best(self) -> Change | None:
         """None if every change diverged."""
@@ -60,13 +61,16 @@ class Search:
         for check in self.checks:
             for change in check.remedies:
                 if check.name in diagnosis.SCALES or leads.get(forks.label(change), 0) > enough:
-                    self._called_for |= change.items()
+                    self._called_for |= change.keys()
         self._try(self._variations(), seeds, VARIATIONS_SHARE)
 
-        # The best two together join the finalists.
-        ranked = self.ranking()
+        # The best two together, and the leader without each of its parts, may join the finalists.
+        ranked = self.ranking(doubt=0)
         self._try([{**ranked[1], **ranked[0]}] if len(ranked) > 1 else [], seeds, 1)
-        finalists = self.ranking()[:FINALISTS]
+        self._try(self._pruned(), seeds, PRUNING_SHARE)
+        # A lead that may be luck gets the seeds to show that it is not.
+        leader = self.ranking()[:1]
+        finalists = [*leader, *(x for x in self.ranking(doubt=0) if x not in leader)][:FINALISTS]
         more = (self.count - forks.count + 1) // (len(finalists) + 1)
         forks.run_on(list(map(forks.timed, finalists)), range(len(seeds) + more))
         leads = _leads(forks)
@@ -105,7 +109,10 @@ class Search:
         [batch] = [key for key, knob in knobs.items() if knob is STEPS] or [""]
         step = [change for x in diagnosis.update_size(forks, leader) for change in x.remedies[:1]]
         screened = self._screen_lambda()
+        # Common practice may show nothing until the leader has mended a larger fault.
+        usual = [change for x in self.checks if x.name == diagnosis.USUAL for change in x.remedies[::-1]]
         others = [
+            *({key: x for key, x in change.items() if key not in leader} for change in usual),
             *(x for x in winners[1:] if not x.keys() & leader.keys()),
             *step,
             *(turned("gae_lambda", -0.5) if screened is None else screened),
@@ -116,6 +123,13 @@ class Search:
             *(x for way in (1, -1) for key in knobs for x in turned(key, way)),
         ]
         return ({**leader, **change} for change in others)
+
+    def _pruned(self) -> Iterator[Change]:
+        """The leader less one setting, those that no check called for first. A normaliser stays."""
+        for leader in self.ranking()[:1]:
+            for key in sorted(leader, key=self._called_for.__contains__):
+                if key not in NORMALIZERS:
+                    yield {other: x for other, x in leader.items() if other != key}
 
     def _screen_lambda(self) -> list[Change] | None:
         """The lambda with a larger step gain than the agent's, if there is one. None if it cannot tell."""
@@ -140,13 +154,14 @@ class Search:
         self.checks.append(
             Check("Step gain", reading, "Another GAE lambda gives better steps.", [changes[best]])
         )
-        self._called_for |= changes[best].items()
+        self._called_for |= changes[best].keys()
         return [changes[best]]
 
-    def ranking(self) -> list[Change]:
+    def ranking(self, doubt: float = 1) -> list[Change]:
         """Best first, without those that diverged. A grave fault of scale must be mended, if it can be.
 
         Its remedy may first cost the agent what it has learnt, so only the confirmation can judge it.
+        `doubt` is the standard errors of lead that a setting must add if no check named it.
         """
         leads = _leads(self.forks)
         changes = {label: without_marks(self.forks.changes[label]) for label in leads}
@@ -158,13 +173,16 @@ class Search:
             if check.grave and check.remedies and check.name in diagnosis.SCALES:
                 mending = [x for x in leads if check.remedies[0].items() <= changes[x].items()]
                 leads = {label: leads[label] for label in mending} or leads
-        leads = {x: lead * self._trust(changes[x]) if lead > 0 else lead for x, lead in leads.items()}
+        noise = _noise(self.forks)
+        errors = {x: doubt * noise / len(self.forks.outcomes[x]) ** 0.5 for x in leads}
+        leads = {x: self._trusted(changes[x], lead, errors[x]) for x, lead in leads.items()}
         return [changes[label] for label in sorted(leads, key=lambda label: -leads[label])]
 
-    def _trust(self, change: Change) -> float:
-        bold = len(change.items() - self._called_for)
-        bonus = NORMALIZER_BONUS ** len(change.keys() & {"norm_obs", "norm_reward"})
-        return bonus / PENALTY**bold / PENALTY_IF_CALLED_FOR ** (len(change) - bold)
+    def _trusted(self, change: Change, lead: float, error: float) -> float:
+        """The part of a change's lead that is likely to last."""
+        bold, normalizers = len(change.keys() - self._called_for), len(change.keys() & NORMALIZERS)
+        trust = NORMALIZER_BONUS**normalizers / PENALTY**bold / PENALTY_IF_CALLED_FOR ** (len(change) - bold)
+        return (trust * lead if lead > 0 else lead) + (normalizers / 2 - bold) * error
 
     def _possible(self, changes: Iterable[Change]) -> list[Change]:
         """Those that are distinct, change something, can be applied, and leave a fork one batch or more."""
@@ -199,6 +217,13 @@ def _leads(forks: Forks) -> dict[str, float]:
         for label, by_seed in forks.outcomes.items()
         if label != UNCHANGED and not forks.diverged(label)
     }
+
+
+def _noise(forks: Forks) -> float:
+    """The usual standard deviation of a change's score between seeds."""
+    scores = ([_score(x) for x in by_seed.values()] for by_seed in forks.outcomes.values())
+    spreads = [np.std(x, ddof=1) for x in scores if len(x) > 1 and np.isfinite(x).all()]
+    return float(np.median(spreads)) if spreads else 0.0
 
 
 def _score(fork: Outcomes) -> float:
