@@ -100,10 +100,13 @@ def absorb_norm_obs(model: Any) -> None:
 
 @torch.no_grad()
 def absorb_norm_reward(model: Any) -> None:
-    """Divides the critic's values by what the model's new VecNormalize divides the rewards by."""
+    """Shrinks the critic's values as the model's new VecNormalize shrinks the rewards.
+
+    It never enlarges them, since the critic of tiny rewards is mostly error.
+    """
     env = model.get_vec_normalize_env()
     for parameter in model.policy.value_net.parameters():
-        parameter /= float(np.sqrt(env.ret_rms.var + env.epsilon))
+        parameter /= max(float(np.sqrt(env.ret_rms.var + env.epsilon)), 1)
 
 
 class ClippedGaussianDistribution(DiagGaussianDistribution):

@@ -198,6 +198,8 @@ class LibraryPolicy:
     parameters: np.ndarray
     refusal: str
     """Why there is no gradient."""
+    spread: float = np.nan
+    """Of a trained fork, on its last batch: a standard deviation, or the entropy of choices."""
 
     def play_episodes(self, simulator: Simulator, episodes: int, rng: np.random.Generator) -> Trajectories:
         """By the model's own rollouts, with nothing learning. Only their returns and lengths are kept."""

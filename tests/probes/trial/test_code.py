@@ -169,6 +169,30 @@ def test_a_change_of_scale(normalize, change, tmp_path, assert_trains_as_its_for
     assert_trains_as_its_fork(agent, tmp_path / "model.zip", narrow_hopper, change)
 
 
+def test_a_new_normaliser_of_tiny_rewards(tmp_path, assert_trains_as_its_fork):
+    def make():
+        return gymnasium.wrappers.TransformReward(short("Pendulum-v1")(), lambda x: 1e-4 * x)
+
+    agent = varkit.load_agent(trained(tmp_path, make, algorithm=A2C), env=make)
+    assert_trains_as_its_fork(agent, tmp_path / "model.zip", make, {"norm_reward": True})
+
+
+def test_more_epochs_cost_more_on_a_quick_task_than_on_a_slow_one():
+    """SB3 takes 1.7 times as long on the first, which is over the limit of 1.5."""
+
+    def cost(task):
+        def make():
+            return gymnasium.wrappers.RescaleAction(short(task)(), np.float32(0), np.float32(100))
+
+        model = PPO("MlpPolicy", make_vec_env(make, 1), n_steps=64, batch_size=256, n_epochs=4)
+        agent, config = varkit.load_agent(model, env=make), varkit.TrialConfig(threads=1, n_envs=16)
+        with closing(Subject.open(agent, config)) as subject:
+            runner = SimpleNamespace(subject=subject, pilot=subject.sample(2, named_rng(0, "pilot")))
+            return started(forker_of(agent, config), runner, config).cost({"n_epochs": 12})
+
+    assert cost("InvertedPendulum-v5") == pytest.approx(1.7, rel=0.1) and cost("Hopper-v5") < 1.5
+
+
 @pytest.mark.parametrize("options", [{}, {"ortho_init": False, "log_std_init": -0.5}])
 def test_a_fresh_start_is_the_librarys(options, tmp_path, assert_trains_as_its_fork, monkeypatch):
     make, path = short("Pendulum-v1"), tmp_path / "model.zip"

@@ -70,6 +70,8 @@ def faults_of(agent):
         ({"inputs": 1000.0}, {}, "observations are too large"),
         ({"inputs": 0.001}, {}, "observations are too small"),
         ({"cost": 1000.0}, {}, "norm clip"),
+        ({"cost": 1000.0}, {}, "rewards are so large"),
+        ({"cost": 1e-4}, {}, "rewards are so small"),
         ({"bounds": (5, 35)}, {}, "do not fit the task's bounds"),
         ({"bounds": (-100, 100)}, {}, "explores very little"),
         ({}, {"ent_coef": 2.0}, "ever more random"),
@@ -86,6 +88,14 @@ def test_a_fault_is_found_where_it_is_planted_and_not_elsewhere(task, options, w
 @pytest.fixture(scope="module")
 def healthy():
     return faults_of(agent_of({}))
+
+
+def test_a_normaliser_cures_tiny_rewards_since_it_does_not_enlarge_the_critics_errors():
+    agent = agent_of({"cost": 1e-5}, A2C, n_steps=8)
+    options = {"steps": 4096, "seeds": 6, "budget": 62_000, "threads": 1}
+    result = varkit.trial(agent, horizon=4, candidates=["norm_reward=true"], **options).sel(stat="estimate")
+    assert result["episode_return"][1] > 0.5 * result["episode_return"][0]
+    assert "as quick as CartPole" in result.attrs["notes"]
 
 
 def test_a_gain_that_is_only_less_noise_is_not_recommended():

@@ -5,7 +5,7 @@ import random
 import re
 import threading
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import cloudpickle
@@ -84,6 +84,28 @@ def test_the_logged_kl_is_that_after_the_update():
     assert fork.log.medians[0] == pytest.approx(
         torch.distributions.kl_divergence(old, new).mean().item(), rel=0.3
     )
+
+
+@pytest.mark.parametrize("kind", ["extractor", "masks", "gSDE"])
+def test_a_forks_spread_is_that_of_its_actions(kind):
+    model, task = KINDS[kind]()
+    with closing(Subject.open(varkit.load_agent(model, env=task), TrialConfig())) as subject:
+        change = {"learning_rate": 0.1, "n_steps": 64, "batch_size": 32}
+        [fork] = forker_of(subject.agent, TrialConfig()).train(subject.simulator, [(change, SEED)], 128)
+    policy, x = fork.policy.library.load().policy, torch.rand(500, 3) * 9
+    if kind == "masks":
+        masks = np.arange(3) != np.arange(500)[:, None] % 2
+        truth = policy.get_distribution(x, masks).entropy().mean()
+    else:
+        x = torch.tensor(model.env.normalize_obs(x.numpy()))
+        truth = policy.get_distribution(x).distribution.scale.log().mean().exp()
+    assert fork.policy.spread == pytest.approx(truth.item(), rel=0.2)
+
+
+def test_a_gain_that_is_bought_with_exploration_says_so():
+    model, task = KINDS["optimiser"](task=partial(Task, falls=0), options={"gamma": 0.1})
+    result = varkit.trial(model, task, **QUICK | {"candidates": [{"learning_rate": 2.0}]})
+    assert "less exploration: an entropy of" in result.attrs["advice"]
 
 
 def test_schedules_are_the_models_own(tmp_path):

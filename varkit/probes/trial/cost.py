@@ -3,12 +3,20 @@
 The constants are microseconds on one core. `make bench NAMES=forks` checks them.
 """
 
+from collections.abc import Iterable
 from math import ceil
 
 from varkit.updates.settings import UpdateSettings
 
 TASK_STEP, CLASSIC_STEP = 130, 25
-"""Hopper's, which stands for any task but those of classic control; and CartPole's."""
+"""Hopper's and CartPole's. The second stands for any unknown task, so that no cost is understated."""
+TASK_STEPS = {
+    CLASSIC_STEP: ("CartPole", "Pendulum", "MountainCar", "MountainCarContinuous"),
+    50: ("Acrobot", "InvertedPendulum", "Reacher", "HalfCheetah", "Pusher"),
+    90: ("Swimmer", "InvertedDoublePendulum"),
+    TASK_STEP: ("Hopper", "Walker2d", "LunarLander", "LunarLanderContinuous"),
+    250: ("BipedalWalker", "BipedalWalkerHardcore", "Ant", "Humanoid", "HumanoidStandup"),
+}
 ALL_STREAMS_STEP = 260
 """The policy's forward pass and the bookkeeping, which the streams share."""
 MINIBATCH = 1500
@@ -16,6 +24,16 @@ SAMPLE_AND_PRODUCT = 2.4e-4
 CRITIC_ONLY = 0.45
 """TRPO's passes over its critic, against PPO's over both networks."""
 FISHER_PRODUCT = 0.6
+
+
+def task_step_of(names: Iterable[str]) -> float | None:
+    """From a task's id and the names of its classes. None unless it is one of Gymnasium's.
+
+    >>> task_step_of(["mine-v0", "RescaleAction", "InvertedPendulumEnv"]), task_step_of(["Hopper-v5"])
+    (50, 130)
+    """
+    tasks = {name.partition("-")[0].removesuffix("Env") for name in names}
+    return next((step for step, known in TASK_STEPS.items() if tasks.intersection(known)), None)
 
 
 def relative_cost(

@@ -8,6 +8,7 @@ import numpy as np
 from varkit.config.changes import UNCHANGED, Change
 from varkit.episodes.trajectories import Trajectories
 from varkit.policies import Gaussian, MLPPolicy
+from varkit.probes.trial.forkers import StreamForker
 from varkit.probes.trial.forks import KL, RATE, STEPS, Forker, Forks
 from varkit.results.formatting import listed, number, percent
 from varkit.simulators.spaces import bounds_of
@@ -22,7 +23,7 @@ USUAL_KL, USUAL_BATCH = 0.02, 2048
 LARGE_KL = 0.16
 USUAL = "Common practice"
 SPREAD = "Spread"
-SCALES = "Inputs", "Actions", SPREAD, "Norm clip", USUAL
+SCALES = "Inputs", "Actions", SPREAD, "Rewards", "Norm clip", USUAL
 """The checks whose remedies go well together. Those change the size of an update, so it is mended later."""
 
 
@@ -53,6 +54,7 @@ def diagnose(forks: Forks) -> list[Check]:
         if isinstance(policy := subject.agent.policy, MLPPolicy):
             checks += _inputs(policy, pilot)
         checks += _actions(forks, pilot)
+    checks += _rewards(forker)
     checks += _norm_clip(forker, readings)
     checks += _critic(forks)
     checks += _schedule(forker, readings, forks.steps)
@@ -117,6 +119,19 @@ def _actions(forks: Forks, pilot: Trajectories) -> Iterator[Check]:
         yield Check(SPREAD, reading, fault, [*rescale, *narrower, more], grave=is_lost)
     else:
         yield Check(SPREAD, reading)
+
+
+def _rewards(forker: Forker) -> Iterator[Check]:
+    """A critic's outputs start at about 1, and each step of its optimiser moves them by about its rate."""
+    if not isinstance(forker, StreamForker) or forker.start.returns is None:
+        return
+    size, fault = float(np.sqrt(forker.start.returns.var)), ""
+    if size < 0.03:
+        fault = "The rewards are so small that the critic's own errors drown them."
+    elif size > 1000:
+        fault = "The rewards are so large that the critic takes very long to reach their sums."
+    reading = f"Discounted sums of the rewards have a standard deviation of {number(size)}."
+    yield Check("Rewards", reading, fault, [{"norm_reward": True}], grave=size < 0.01)
 
 
 def _norm_clip(forker: Forker, readings: Mapping[str, float]) -> Iterator[Check]:

@@ -21,7 +21,7 @@ from varkit.estimators.catalog import (
 )
 from varkit.policies import MLPPolicy
 from varkit.probes.trial import starts
-from varkit.probes.trial.cost import TASK_STEP, relative_cost
+from varkit.probes.trial.cost import CLASSIC_STEP, TASK_STEP, relative_cost
 from varkit.probes.trial.forks import KL, KNOBS, Knob
 from varkit.simulators import Simulator
 from varkit.updates.learner import ALGORITHMS, Learner, Schedule
@@ -54,8 +54,8 @@ class StreamForker:
     given: Change
     assumed: tuple[str, ...] = ()
     start: starts.Start = field(default_factory=starts.Start)
-    task_step: float = TASK_STEP
-    """Microseconds, for the cost."""
+    task_step: float | None = TASK_STEP
+    """Microseconds, for the cost. None where it is unknown."""
 
     @classmethod
     def of(cls, agent: Agent, learner: Learner, config: TrialConfig) -> "StreamForker":
@@ -217,7 +217,7 @@ class StreamForker:
 
     def cost(self, change: Change) -> float:
         changed, unchanged = (self._settings(x, 1, 0) for x in (change, {}))
-        return relative_cost(changed, unchanged, self._streams, self.products, self.task_step)
+        return relative_cost(changed, unchanged, self._streams, self.products, self.task_step or CLASSIC_STEP)
 
     @property
     def products(self) -> int:
@@ -259,6 +259,8 @@ class StreamForker:
             notes.append(f"Unchanged, {key} is {self.now(key, steps)}. {how}.")
         if self.learner.settings.get("anneal_lr"):
             notes.append("Each fork anneals its learning rate to 0 over its own steps, as a new run would.")
+        if self.task_step is None:
+            notes.append("The times are for a task as quick as CartPole. A slower one has them nearer to 1.")
         return notes
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from math import ceil, inf, log
-from typing import Annotated, Any, Protocol, cast
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 
+from varkit.agents.library import LibraryPolicy
 from varkit.config.changes import UNCHANGED, Change, text_of
 from varkit.core.errors import Diverged
 from varkit.core.seeding import draw_seeds, named_rng
@@ -230,11 +231,13 @@ class _Work:
                 sums.curves[row], sums.medians[row], sums.steps[row] = fork.log.curve, fork.log.medians, steps
                 sums.returns[row], sums.noiseless[row] = self._test(fork, self.forks[row][1])
                 sums.diverged[row] = fork.diverged or np.isnan(sums.returns[row])
-                is_known = self.states is not None and hasattr(fork.policy, "outputs")
-                sums.spreads[row] = (
-                    spread_of(fork.policy, cast(np.ndarray, self.states)) if is_known else np.nan
-                )
+                sums.spreads[row] = self._spread(fork.policy)
         return sums
+
+    def _spread(self, policy: Policy | LibraryPolicy) -> float:
+        if isinstance(policy, LibraryPolicy):
+            return policy.spread
+        return np.nan if self.states is None else spread_of(policy, self.states)
 
     def _test(self, fork: Trained, seed: int) -> tuple[float, float]:
         """The mean return, and that without noise. NaN if the policy's actions overflow the task.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
+from gymnasium import spaces
 
 from varkit.agents.agent import Agent
 from varkit.agents.learners import live_settings
@@ -75,20 +76,21 @@ class LibraryForker(StreamForker):
         with start.library.running(start.spec, simulator, seed, self._streams) as (model, envs):
             _apply(model, {key: x for key, x in change.items() if key not in KEYS})
             _begin(model, self.start, change)
-            diverged = not _learns(model, log, steps, *self.learner.schedule_span(steps))
-            policy: Any = start if diverged else replace(start, library=Library.of(model))
+            spread = _learn(model, log, steps, *self.learner.schedule_span(steps))
+            policy: Any = start
+            if spread is not None:
+                policy = replace(start, library=Library.of(model), spread=spread)
         ends = (
             zip(np.cumsum(x.episode_lengths), x.episode_returns, x.episode_lengths, strict=True) for x in envs
         )
         for time, total, length in sorted(episode for stream in ends for episode in stream):
             log.episode(time * len(envs), total, length)
-        return Trained(policy, log, diverged)
+        return Trained(policy, log, diverged=spread is None)
 
     def notes(self, steps: int) -> list[str]:
         how = (
             f"{self.policy.library.kind.__name__} itself trained the forks, in new copies of the environment "
-            "and without your callbacks. "
-            "Their spread is not measured, so a change may have gained by exploring less."
+            "and without your callbacks."
         )
         return [how, *super().notes(steps)]
 
@@ -111,6 +113,8 @@ def _begin(model: Any, start: Start, change: Change) -> None:
     """Gives it any new normaliser and new networks, as the code to paste does."""
     from stable_baselines3.common.vec_env import VecNormalize
 
+    from varkit.wrappers import absorb_norm_reward
+
     if change.keys() & KEYS and model.get_vec_normalize_env() is None:
         model.set_env(VecNormalize(model.env, norm_obs="norm_obs" in change, norm_reward=False))
     if env := model.get_vec_normalize_env():
@@ -123,8 +127,7 @@ def _begin(model: Any, start: Start, change: Change) -> None:
             env.obs_rms, env.ret_rms, env.training = vars(new).get("obs_rms"), new.ret_rms, True
         elif "norm_reward" in change and start.returns:
             env.ret_rms.mean, env.ret_rms.var, env.ret_rms.count = start.returns
-            for parameter in model.policy.value_net.parameters():
-                parameter.data /= np.sqrt(env.ret_rms.var + env.epsilon)
+            absorb_norm_reward(model)
     if start.afresh:
         options = model.policy_kwargs | ({"use_sde": True} if model.use_sde else {})
         model.policy = model.policy_class(
@@ -132,16 +135,18 @@ def _begin(model: Any, start: Start, change: Change) -> None:
         )
 
 
-def _learns(model: Any, log: Log, steps: int, done: int, planned: int) -> bool:
-    """Train for `steps`, from that point of its schedules. False if it diverges."""
-    train, batch = model.train, model.n_steps * model.n_envs
+def _learn(model: Any, log: Log, steps: int, done: int, planned: int) -> float | None:
+    """Train for `steps`, from that point of its schedules. Gives its last spread, or None if it diverges."""
+    train, batch, spread = model.train, model.n_steps * model.n_envs, np.nan
     every = max(1, steps // batch // LOGGED_UPDATES)
 
     def train_and_log() -> None:
+        nonlocal spread
         train()
-        if (model.num_timesteps - done) // batch % every == 0:
+        if (done + steps - model.num_timesteps) // batch % every == 0:
             with suppress(Exception), seeded_globals(0):  # A subclass may lay out its batch in any way.
-                log.update(*_last_update(model))
+                *figures, spread = _last_update(model)
+                log.update(*figures)
 
     def is_moderate() -> bool:
         return all(x.abs().max() < LARGEST for x in model.policy.parameters() if x.numel())
@@ -154,13 +159,16 @@ def _learns(model: Any, log: Log, steps: int, done: int, planned: int) -> bool:
     except Exception as error:  # The user's own code runs here, and torch refuses a NaN or a spread of 0.
         if is_moderate() and "to satisfy the constraint" not in str(error):
             raise RunError(f"{type(model).__name__} fails in a fork: {fault_of(error)}") from error
-        return False
+        return None
     model.train = train
-    return is_moderate()
+    return spread if is_moderate() else None
 
 
-def _last_update(model: Any) -> tuple[float, float, float]:
-    """Its KL divergence, clipped fraction and critic's error. The library logs a KL from before its steps."""
+def _last_update(model: Any) -> tuple[float, float, float, float]:
+    """Its KL divergence, clipped fraction and critic's error, and the spread that it leaves.
+
+    The library logs a KL from before its steps.
+    """
     import torch
 
     buffer = model.rollout_buffer
@@ -169,10 +177,14 @@ def _last_update(model: Any) -> tuple[float, float, float]:
     actions = batch.actions if model.action_space.shape else batch.actions.long().flatten()
     model.policy.set_training_mode(False)
     with torch.no_grad():
-        change = model.policy.evaluate_actions(batch.observations, actions, **more)[1] - batch.old_log_prob
-    change = (change[batch.mask > 0] if hasattr(batch, "mask") else change).double().numpy()
+        _, log_probs, entropy = model.policy.evaluate_actions(batch.observations, actions, **more)
+    rows = batch.mask > 0 if hasattr(batch, "mask") else slice(None)
+    change = (log_probs - batch.old_log_prob)[rows].double().numpy()
+    spread = float((-log_probs if entropy is None else entropy)[rows].mean())
+    if isinstance(model.action_space, spaces.Box):  # That of a Gaussian with this entropy.
+        spread = np.exp(spread / model.action_space.low.size) / np.sqrt(2 * np.pi * np.e)
     clipped = np.nan
     if hasattr(model, "clip_range"):
         clipped = np.mean(np.abs(np.expm1(change)) > model.clip_range(model._current_progress_remaining))
     error = np.var(buffer.returns - buffer.values) / (np.var(buffer.returns) or np.nan)
-    return np.mean(np.expm1(change) - change), clipped, error
+    return np.mean(np.expm1(change) - change), clipped, error, spread

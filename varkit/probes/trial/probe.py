@@ -21,7 +21,7 @@ from varkit.estimators.own import named_code
 from varkit.probes.protocol import Figures, Probe
 from varkit.probes.runner import Runner
 from varkit.probes.trial.code import how_to_apply
-from varkit.probes.trial.cost import CLASSIC_STEP, TASK_STEP
+from varkit.probes.trial.cost import task_step_of
 from varkit.probes.trial.forkers import StreamForker
 from varkit.probes.trial.forks import (
     PLACEBO,
@@ -41,7 +41,7 @@ from varkit.probes.trial.starts import Start
 from varkit.probes.trial.summary import tables, trial_dataset
 from varkit.probes.trial.verdict import checks_as_json, verdict_of
 from varkit.simulators import Simulator
-from varkit.simulators.make import kind_of
+from varkit.simulators.make import classes_of
 from varkit.simulators.spaces import bounds_of
 from varkit.updates import Iterate
 from varkit.updates.learner import Learner, Unforkable
@@ -162,8 +162,8 @@ def started(forker: Forker, runner: Runner, config: TrialConfig) -> Forker:
     space = observation_space_of(agent.spec) if is_as_seen and start.observations else None
     if not (isinstance(space, spaces.Box) and len(space.shape) == 1):
         start = replace(start, observations=None)
-    task_step = CLASSIC_STEP if kind_of(runner.subject.simulator) == "classic" else TASK_STEP
-    return replace(forker, learner=learner, start=start, task_step=task_step)
+    names = [agent.spec.id or "", *(x.__name__ for x in classes_of(runner.subject.simulator))]
+    return replace(forker, learner=learner, start=start, task_step=task_step_of(names))
 
 
 def checked_forker(agent: Agent, config: TrialConfig) -> Forker:

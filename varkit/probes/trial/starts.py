@@ -28,7 +28,8 @@ class _Keys:
     norm_obs: Literal[True, "absorbed"]
     """A new normaliser of observations. With "absorbed", the first layers make up for it at the start."""
     norm_reward: Literal[True]
-    """A new normaliser of rewards. The critic's last layer is divided as they are."""
+    """A new normaliser of rewards. The critic's last layer shrinks as they do, but never grows: the critic
+    of tiny rewards is mostly error."""
     rescale_actions: Literal[True]
     """The policy's -1 and 1 are the task's bounds."""
     log_std: float
@@ -133,7 +134,7 @@ class Start:
             absorb(policy.network.layers(actor)[0], old, new)
             absorb(learner.critic.layers(critic)[0], old, new)
         if "norm_reward" in change and self.returns and not self.afresh:
-            critic[learner.critic.spans[-1]] /= np.sqrt(self.returns.var + learner.scaler.epsilon)
+            critic[learner.critic.spans[-1]] /= max(np.sqrt(self.returns.var + learner.scaler.epsilon), 1)
         if "log_std" in change:
             log_std[:] = change["log_std"]
         return np.concatenate([actor, critic])
