@@ -43,14 +43,14 @@ class Case(NamedTuple):
 
 def _defaults(name: str, group: str, algorithm: str, env: str, n_envs: int) -> Case:
     base, tuned = Setup(algorithm, env, n_envs, {}), zoo.tuned(algorithm, env, n_envs)
-    return Case(name, group, base, {}, 24 * K, 0, tuned, 250_000, 32 * K, budget=1_500_000)
+    return Case(name, group, base, {}, 24 * K, 0, tuned, 250_000, 32 * K)
 
 
 def _scale(name: str, group: str, sound: Setup, **units: object) -> Case:
     """The usual cure is a normaliser, or for actions the task's own bounds."""
     base = sound._replace(env=rescaled(name, sound.env, **units))
     cured = sound if "actions" in units else base._replace(normalize=True)
-    return Case(name, group, base, {}, 8 * K, 0, cured, budget=800_000)
+    return Case(name, group, base, {}, 8 * K, 0, cured)
 
 
 def _ppo(env: str, normalize: bool = False, **changes: float) -> Setup:
@@ -77,12 +77,16 @@ CASES = [
     _scale("large-costs", "tuning", _ppo("Pendulum-v1", **PENDULUM), rewards=1000),
     _scale("raw-cart", "tuning", _ppo("CartPole-v1"), observations=(1000, [2400, 0, 0, 0])),
     _scale("wide-torque", "tuning", _ppo("Pendulum-v1", True, **PENDULUM), actions=(-100, 100)),
+    _defaults("cheetah", "tuning", "a2c", "HalfCheetah-v5", 8),
+    _scale("tiny-rewards", "tuning", _a2c("CartPole-v1"), rewards=1e-4),
+    _scale("raw-reacher", "tuning", _trpo("Reacher-v5", gamma=0.9), observations=(100, 500)),
+    _scale("percent-force", "tuning", _ppo("InvertedPendulum-v5", True), actions=(0, 100)),
     _defaults("swimmer", "held-out", "ppo", "Swimmer-v5", 4),
-    _defaults("cheetah", "held-out", "a2c", "HalfCheetah-v5", 8),
     _defaults("lander", "held-out", "trpo", "LunarLander-v3", 4),
-    _scale("tiny-rewards", "held-out", _a2c("CartPole-v1"), rewards=1e-4),
-    _scale("raw-reacher", "held-out", _trpo("Reacher-v5", gamma=0.9), observations=(100, 500)),
-    _scale("percent-force", "held-out", _ppo("InvertedPendulum-v5", True), actions=(0, 100)),
+    _defaults("a2c-walker", "held-out", "a2c", "Walker2d-v5", 8),
+    _scale("huge-costs", "held-out", _trpo("Acrobot-v1"), rewards=10_000),
+    _scale("faint-inputs", "held-out", _ppo("Pendulum-v1", **PENDULUM), observations=(0.001, 0)),
+    _scale("narrow-force", "held-out", _a2c("InvertedDoublePendulum-v5", True), actions=(-0.01, 0.01)),
     Case("small-step", "first", _ppo("CartPole-v1"), {"learning_rate": 1e-5}, 0, 8 * K),
     Case("large-step", "first", _ppo("InvertedPendulum-v5", True), {"learning_rate": 0.05}, 48 * K, 16 * K),
     Case("one-epoch", "first", _ppo("Pendulum-v1", True, **PENDULUM), {"n_epochs": 1}, 0, 16 * K),

@@ -1,7 +1,6 @@
 """RL Zoo's tuned settings and search ranges, from DLR-RM/rl-baselines3-zoo.
 
-The settings are those of hyperparams/*.yml, and the ranges those of rl_zoo3/hyperparams_opt.py. A2C's on
-HalfCheetah are those of its published agent.
+The settings are those of hyperparams/*.yml, and the ranges those of rl_zoo3/hyperparams_opt.py.
 """
 
 from optuna.distributions import CategoricalDistribution as OneOf
@@ -34,6 +33,7 @@ TUNED = [
     Setup("trpo", "Walker2d-v5", 2, {"n_steps": 1024, "cg_max_steps": 25, "n_critic_updates": 20}, True),
     Setup("ppo", "Swimmer-v5", 1, {"n_steps": 2048, "gamma": 0.9999}, True),
     Setup("a2c", "HalfCheetah-v5", 1, {}, True),
+    Setup("a2c", "Walker2d-v5", 1, {}, True),
     Setup(
         "trpo",
         "LunarLander-v3",
