@@ -102,11 +102,14 @@ def absorb_norm_obs(model: Any) -> None:
 def absorb_norm_reward(model: Any) -> None:
     """Shrinks the critic's values as the model's new VecNormalize shrinks the rewards.
 
-    It never enlarges them, since the critic of tiny rewards is mostly error.
+    It never enlarges them, since the critic of tiny rewards is mostly error. TRPO's optimiser starts anew: it
+    remembers the critic's unclipped gradients in the old units, which would hold the critic still.
     """
     env = model.get_vec_normalize_env()
     for parameter in model.policy.value_net.parameters():
         parameter /= max(float(np.sqrt(env.ret_rms.var + env.epsilon)), 1)
+    if hasattr(model, "n_critic_updates"):
+        model.policy.optimizer.state.clear()
 
 
 class ClippedGaussianDistribution(DiagGaussianDistribution):

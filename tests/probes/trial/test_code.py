@@ -169,12 +169,24 @@ def test_a_change_of_scale(normalize, change, tmp_path, assert_trains_as_its_for
     assert_trains_as_its_fork(agent, tmp_path / "model.zip", narrow_hopper, change)
 
 
-def test_a_new_normaliser_of_tiny_rewards(tmp_path, assert_trains_as_its_fork):
+@pytest.mark.parametrize(("algorithm", "factor"), [(A2C, 1e-4), (TRPO, 1e4)])
+def test_a_new_normaliser_of_extreme_rewards(algorithm, factor, tmp_path, assert_trains_as_its_fork):
     def make():
-        return gymnasium.wrappers.TransformReward(short("Pendulum-v1")(), lambda x: 1e-4 * x)
+        return gymnasium.wrappers.TransformReward(short("Pendulum-v1")(), lambda x: factor * x)
 
-    agent = varkit.load_agent(trained(tmp_path, make, algorithm=A2C), env=make)
+    agent = varkit.load_agent(trained(tmp_path, make, algorithm=algorithm), env=make)
     assert_trains_as_its_fork(agent, tmp_path / "model.zip", make, {"norm_reward": True})
+
+
+def test_trpos_critic_goes_on_learning_behind_a_new_normaliser_of_large_rewards(tmp_path):
+    def make():
+        return gymnasium.wrappers.TransformReward(short("Pendulum-v1")(), lambda x: 1e4 * x)
+
+    agent = varkit.load_agent(
+        trained(tmp_path, make, algorithm=TRPO, learning_rate=0.01, gamma=0.5), env=make
+    )
+    fork, _ = fork_and_code(agent, {"norm_reward": True}, 40 * 3 * N_STEPS)
+    assert fork.log.medians[2] < 0.5  # The critic's error, over its targets' variance.
 
 
 def test_more_epochs_cost_more_on_a_quick_task_than_on_a_slow_one():

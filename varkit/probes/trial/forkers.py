@@ -200,6 +200,8 @@ class StreamForker:
             own = list(group)
             family, scaler = self.start.family(self.policy, own[0][0]), self.learner.scaler
             learner = replace(self.learner, scaler=self.start.scaler(scaler, own[0][0]))
+            if learner.algo == "TRPO" and "norm_reward" in own[0][0]:  # As `absorb_norm_reward` does.
+                learner = replace(learner, moments=None)
             plans = [
                 self.plan(*fork, steps)._replace(
                     parameters=self.start.parameters(self.policy, learner, *fork)
