@@ -38,6 +38,7 @@ nav:
   - About:
       - docs/findings.md
       - docs/performance.md
+      - Advice benchmark: docs/advice-benchmark.md
       - docs/architecture.md
       - CHANGELOG.md
 
