@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 import varkit
 from tests.common import UNIT_GAUSSIAN, ActionIsReward
 from varkit.probes.trial import probe
+from varkit.probes.trial.diagnosis import USUAL, Check
 from varkit.probes.trial.forks import KNOBS
+from varkit.probes.trial.verdict import _named_faults
 from varkit.updates.loop import Log, Trained
 
 CURRENT = {"learning_rate": 1e-3, "gae_lambda": 0.95, "ent_coef": 0.0, "n_epochs": 4}
@@ -115,6 +118,14 @@ def test_allowing_for_noise_keeps_useless_settings_out_of_the_leader(monkeypatch
     allowing = useless()
     monkeypatch.setattr("varkit.probes.trial.search._noise", lambda _: 0)
     assert allowing < useless()
+
+
+@pytest.mark.parametrize(("lead", "named"), [(8, ["Rewards", USUAL]), (2, [USUAL])])
+def test_a_cause_is_named_before_common_practice_unless_its_remedy_did_little(lead, named):
+    both, forks = {"norm_obs": True, "norm_reward": True}, SimpleNamespace(forker=Planted(None), steps=1)
+    cause = Check("Rewards", "", "Too large.", [{"norm_reward": True}], lead=lead)
+    checks = [cause, Check(USUAL, "", "Lacking.", [both], lead=10)]
+    assert [x.name for x in _named_faults(checks, forks, both)] == named
 
 
 def test_a_change_that_wins_only_a_short_trial_is_not_recommended(monkeypatch):

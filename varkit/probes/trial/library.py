@@ -182,7 +182,7 @@ def _last_update(model: Any) -> tuple[float, float, float, float]:
     change = (log_probs - batch.old_log_prob)[rows].double().numpy()
     spread = float((-log_probs if entropy is None else entropy)[rows].mean())
     if isinstance(model.action_space, spaces.Box):  # That of a Gaussian with this entropy.
-        spread = np.exp(spread / model.action_space.low.size) / np.sqrt(2 * np.pi * np.e)
+        spread = np.exp(spread / model.action_space.low.size - 0.5) / np.sqrt(2 * np.pi)
     clipped = np.nan
     if hasattr(model, "clip_range"):
         clipped = np.mean(np.abs(np.expm1(change)) > model.clip_range(model._current_progress_remaining))

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from varkit.config.changes import UNCHANGED, Change, text_of
-from varkit.probes.trial.diagnosis import SCALES, SPREAD, Check
+from varkit.probes.trial.diagnosis import SCALES, SPREAD, USUAL, Check
 from varkit.probes.trial.forks import EQUAL_TIME, Forks
 from varkit.results.formatting import listed, number, show
 from varkit.simulators.spaces import bounds_of
@@ -71,9 +71,12 @@ def _mended(check: Check, forks: Forks, change: Change) -> set[str]:
 
 
 def _named_faults(checks: Sequence[Check], forks: Forks, change: Change) -> list[Check]:
-    """The grave ones, and for each part of the change, the fault whose remedy did most, if that was much."""
+    """The grave ones, and for each part of the change, the fault whose remedy did most, if that was much.
+
+    Common practice is no cause, so a fault whose remedy did half as much comes before it.
+    """
     named, explained = list[Check](), set[str]()
-    for check in sorted(checks, key=lambda check: (not check.grave, -check.lead)):
+    for check in sorted(checks, key=lambda x: (not x.grave, -x.lead / (2 if x.name == USUAL else 1))):
         matters = not named or check.lead > MINOR * max(x.lead for x in named)
         mended = _mended(check, forks, change) if matters or check.grave else set()
         if check.fault and (check.grave or mended - explained):
