@@ -203,6 +203,13 @@ def test_what_streams_cannot_serve_is_refused(keys, message, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_trial_pays_for_the_run_in_from_its_budget(tmp_path):
+    """Here a fork's run-in is longer than its training."""
+    varkit.train(env="Pendulum-v1", batch_steps=320, iterations=1, out=tmp_path)
+    result = varkit.trial(tmp_path, candidates=["gamma=0.9"], budget=70_000, threads=1)
+    assert 50_000 < result.attrs["simulator_steps"] <= 70_000
+
+
 class Whole:
     def weigh(self, batch, rng):
         return varkit.Weights(batch.trajectories.episode_returns[batch.trajectories.episodes]), self

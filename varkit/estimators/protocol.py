@@ -304,7 +304,7 @@ def require_bootstraps(own: Estimator, batch: Batch) -> None:
     if np.array_equal(weights(0, size), usual) and (weights(size, 0) != usual)[~batch.last].any():
         raise UsageError(
             f"{type(own).__name__} takes episodes to be whole, but this run's batches cut them, so it would "
-            "lose all later rewards. Use batch.returns or batch.next_values, or train the run with streams = 0"
+            "lose all later rewards. Use batch.returns or batch.next_values, or train with streams = 0"
         )
 
 

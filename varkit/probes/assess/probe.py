@@ -180,7 +180,7 @@ def _plan(
     """The steps of each fork, unless they are given, and the seeds that fit in what `frozen` steps leave."""
     batch, left = max(map(forker.batch_steps, changes)), config.budget - frozen
     # A run's fork may first fit what is new in its estimator on a spare batch, and run its streams in.
-    spare = batch * (len(changes) - 1) + forker.run_in * len(changes) if isinstance(forker, RunForker) else 0
+    spare = isinstance(forker, RunForker) * batch * (len(changes) - 1) + forker.run_in * len(changes)
 
     def seed_cost(steps: int) -> float:
         """A fork for each row, and episodes of the agent as it is."""

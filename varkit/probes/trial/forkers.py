@@ -92,6 +92,10 @@ class StreamForker:
         return self.learner.n_envs or 1
 
     @property
+    def run_in(self) -> float:
+        return 0
+
+    @property
     def defaults(self) -> Change:
         return vars(ALGORITHMS[self.learner.algo]())
 

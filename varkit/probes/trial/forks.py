@@ -117,6 +117,10 @@ class Forker(Protocol):
     def defaults(self) -> Change:
         """The library's."""
 
+    @property
+    def run_in(self) -> float:
+        """The steps that put a fork's streams out of phase, before those that it learns from."""
+
     def current(self, steps: int) -> dict[str, Any]:
         """The settings of an unchanged fork of that length. A schedule counts as its mean."""
 

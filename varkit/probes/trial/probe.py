@@ -256,7 +256,8 @@ class Plan:
             arms += 1 / forks.forker.cost(best) + TEST_SHARE
         if not forks.count:
             return max(MIN_SEEDS, int(2 * self.fresh_seeds / arms))
-        cost = _long_cost(self.steps, episode_length) if forks.noiseless else spent / forks.count
+        long = _long_cost(self.steps, episode_length) + forks.forker.run_in
+        cost = long if forks.noiseless else spent / forks.count
         return max(MIN_SEEDS, int((self.budget - spent) / (arms * MARGIN * cost)))
 
 
@@ -265,16 +266,17 @@ def _long_cost(steps: float, episode_length: float) -> float:
     return steps + 1.25 * max(LONG_TEST_SHARE * steps, TEST_EPISODES[0] * episode_length)
 
 
-def _search_cost(short: float, long: float, episode_length: float, forks: int, seeds: int) -> float:
+def _search_cost(forker: Forker, short: float, long: float, length: float, forks: int, seeds: int) -> float:
     """The diagnosis costs about as much as four more forks at most."""
-    searching = (forks + 4) * fork_cost(short, episode_length)
-    return MARGIN * (searching + 2 * seeds * _long_cost(long, episode_length)) / (1 - GAIN_SHARE)
+    searching = (forks + 4) * (fork_cost(short, length) + forker.run_in)
+    confirming = 2 * seeds * (_long_cost(long, length) + forker.run_in)
+    return MARGIN * (searching + confirming) / (1 - GAIN_SHARE)
 
 
 def least_budget(forker: Forker, spent: int, episode_length: float) -> int:
     """For a search. The pilot's episodes stand for others, which may be longer."""
     steps = 1.3 * max(forker.batch_steps({}), SHORTEST / 2)
-    cost = _search_cost(steps, LONGER * steps, 1.5 * episode_length, FEWEST_SEARCH_FORKS, MIN_SEEDS)
+    cost = _search_cost(forker, steps, LONGER * steps, 1.5 * episode_length, FEWEST_SEARCH_FORKS, MIN_SEEDS)
     return 2 * spent + ceil(cost)
 
 
@@ -289,10 +291,10 @@ def plan_for(
     each = max(3, min(fresh // 2, round(growth * CHOICE_FORKS) // (len(changes) + 1)))
     # Each fresh seed trains two forks: the best change, and the unchanged agent.
     fewest, wanted = 3 * rows + 2 * (config.seeds or MIN_SEEDS), each * rows + 2 * fresh
-    affordable = int((config.budget - spent) / MARGIN / wanted / (1 + TEST_SHARE))
+    affordable = int(((config.budget - spent) / MARGIN / wanted - forker.run_in) / (1 + TEST_SHARE))
     steps = _fork_steps(config, forker, changes, affordable)
 
-    cost = MARGIN * fork_cost(steps, episode_length)
+    cost = MARGIN * (fork_cost(steps, episode_length) + forker.run_in)
     count = int((config.budget - spent) / cost)
     if count < fewest:
         raise BudgetTooSmall(config.budget, spent + cost * fewest)
@@ -310,7 +312,7 @@ def _plan_search(config: TrialConfig, forker: Forker, spent: int, episode_length
 
     def cost(short: int, forks: int, seeds: int) -> float:
         long = config.steps or LONGER * short
-        return _search_cost(short, long, episode_length, forks, config.seeds or seeds)
+        return _search_cost(forker, short, long, episode_length, forks, config.seeds or seeds)
 
     def counts(scale: float) -> tuple[int, int]:
         return max(int(scale * SEARCH_FORKS), FEWEST_SEARCH_FORKS), max(

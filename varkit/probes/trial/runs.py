@@ -221,7 +221,6 @@ class RunForker:
 
     @property
     def run_in(self) -> float:
-        """The steps that put a fork's streams out of phase, before those that it learns from."""
         return (self.trained_with.streams or 0) * self.start.episode_length / 2
 
     def cost(self, change: Change) -> float:
