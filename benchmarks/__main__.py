@@ -6,7 +6,7 @@ from pathlib import Path
 
 from varkit.results.export import markdown
 
-DEFAULTS = ("speed", "general", "large", "scaling")
+DEFAULTS = ("learning", "speed", "general", "large", "scaling")
 OTHERS = (
     "precision",
     "sweeps",
@@ -14,7 +14,6 @@ OTHERS = (
     "real_coverage",
     "step_gain",
     "long_run",
-    "learning",
     "variance",
     "commands",
     "agents",
@@ -38,10 +37,11 @@ def main() -> None:
         "--parts",
         "--phases",
         nargs="+",
-        help="Of advice: agents, advice, judge, table. Of forks: curves, null, speed. "
+        help="Of advice: agents, advice, judge, table. Of forks: curves, null, cost. "
         "Of long_run: long, short. "
+        "Of general: decompose, walker, lander, acrobot. "
         "Of learning: times, returns, peer, following. "
-        "Of speed: trpo-hopper, variants-cheetah and the other keys of its PARTS. "
+        "Of speed: forks, trpo-hopper, variants-cheetah and the other keys of its PARTS. "
         "Of scaling: train-batch, sweep and the other keys of FEATURES in features.py. "
         "Of large: wide, actions, observations, compare, time-bins, folds, module, norms. Default: all.",
     )

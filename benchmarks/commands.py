@@ -17,6 +17,7 @@ def run(options: Namespace) -> Iterator[Table]:
         compare = ["compare", folder / "run", "--folds", 1, 2, 4, 8, "--overwrite"]
         commands = {
             "demo": ["demo", "--out", folder / "demo"],
+            "train on HalfCheetah-v5": ["train", "--env", "HalfCheetah-v5", "--out", folder / "default"],
             "compare, K = 1, 2, 4, 8 on HalfCheetah-v5": [*compare, "--out", folder / "compare.nc"],
         }
         if options.agents:

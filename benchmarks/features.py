@@ -10,6 +10,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter, process_time
@@ -78,6 +79,22 @@ def short_run(folder: Path, _: int) -> Path:
     return run_of(folder, 2)
 
 
+@cache
+def default_run(folder: Path, _: int) -> Path:
+    varkit.train(env="Pendulum-v1", horizon=20, batch_steps=400, iterations=2, out=folder / "default")
+    return folder / "default"
+
+
+def language_model(folder: Path, _: int) -> Path:
+    """A tiny Llama, with 1,000 prompts."""
+    from tests.lm.trainers import save_model
+
+    rows = ({"prompt": " ".join(words), "target": 1} for words in islice(product("abc", repeat=7), 1000))
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    save_model(folder / "model")
+    return folder
+
+
 def study_file(folder: Path, runs: int) -> Path:
     keys = "".join(f"{key} = {value!r}\n" for key, value in (TINY_RUN | {"iterations": 5}).items())
     (path := folder / f"study-{runs}.toml").write_text(f"{keys}[grid]\nseed = {list(range(runs))}\n")
@@ -131,6 +148,21 @@ def candidates(call: Call) -> None:
     )
 
 
+def estimators(call: Call) -> None:
+    names = [f"gae_lambda={i / (2 * call.n)}" for i in range(call.n)]
+    varkit.assess(call.given, estimators=names, steps=800, seeds=6, budget=40_000 * (call.n + 1))
+
+
+def completions(call: Call) -> None:
+    from transformers import AutoModelForCausalLM
+
+    from tests.lm.trainers import count, rows, tokenizer
+    from varkit.lm import compare
+
+    model = AutoModelForCausalLM.from_pretrained(call.given / "model")
+    compare(model, rows(), count, tokenizer=tokenizer(), completions=call.n, max_new_tokens=5)
+
+
 def meter(call: Call) -> None:
     """It keeps every call, and logs after each tenth."""
     import torch
@@ -161,6 +193,18 @@ class Feature(NamedTuple):
 
 
 FEATURES = {
+    "train-default": Feature(
+        "varkit train",
+        "iterations, by default",
+        5,
+        command("train --env InvertedDoublePendulum-v5 --iterations {n} --out {out}"),
+    ),
+    "train-streams": Feature(
+        "varkit.train",
+        "steps in a batch of streams",
+        4000,
+        lambda call: varkit.train(env="Reacher-v5", iterations=3, batch_steps=call.n, out=call.out),
+    ),
     "train-batch": Feature(
         "varkit train",
         "steps in a batch",
@@ -224,6 +268,32 @@ FEATURES = {
         command("report {given} --env Pendulum-v1 --horizon 20 --budget {n} --out {out}/page.html"),
         agent,
     ),
+    "report-episodes": Feature(
+        "varkit.report",
+        "steps in an episode",
+        10,
+        lambda call: varkit.report(call.given, "Pendulum-v1", horizon=call.n, budget=10_000 * call.n),
+        agent,
+    ),
+    "assess-budget": Feature(
+        "varkit assess",
+        "steps of budget",
+        100_000,
+        command("assess {given} --estimators gae_lambda=0.5 --budget {n} --out {out}/table.nc"),
+        default_run,
+    ),
+    "assess-estimators": Feature("varkit.assess", "estimator", 1, estimators, default_run),
+    "lm-prompts": Feature(
+        "varkit lm",
+        "prompts",
+        64,
+        command(
+            "lm {given}/model --prompts {given}/prompts.jsonl --reward tests.lm.trainers:count "
+            "--max-new-tokens 5 --prompt-count {n} --out {out}/lm.html"
+        ),
+        language_model,
+    ),
+    "lm-completions": Feature("varkit.lm.compare", "completions", 16, completions, language_model),
     "meter": Feature("varkit.NoiseMeter", "calls", 200, meter),
     "callback": Feature("ProbeCallback", "measurements", 5, callback),
     "check-estimator": Feature(

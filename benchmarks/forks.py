@@ -146,22 +146,18 @@ def null(keep: Path) -> Table:
 
 def _our_rate(setup: Setup, agent: Path, steps: int, seeds: int, cores: int) -> dict[str, Any]:
     """Only training steps count, but the time includes loading and the forks' evaluation."""
-    clock, _ = process_time if cores == 1 else perf_counter, varkit.trial  # Its imports are not timed.
-    started = clock()
+    _, started = varkit.trial, perf_counter()  # Its imports are not timed.
     result = _trial(setup, agent, PLACEBOS[:1], steps=steps, seeds=seeds, threads=cores)
-    return {
-        "rate": int(result["fork_return"].count()) * int(result.attrs["fork_steps"]) / (clock() - started)
-    }
+    trained = int(result["fork_return"].count()) * int(result.attrs["fork_steps"])
+    return {"rate": trained / (perf_counter() - started)}
 
 
-def _their_fork(
-    setup: Setup, agent: Path, steps: int, together: Barrier, seed: int
-) -> tuple[int, float, float]:
+def _their_fork(setup: Setup, agent: Path, steps: int, together: Barrier, seed: int) -> tuple[int, float]:
     with lean():
         model = setup.load(agent, {}, APART * seed)
         together.wait()
-        cpu, wall = process_time(), perf_counter()
-        return model.learn(steps).num_timesteps, process_time() - cpu, perf_counter() - wall
+        started = perf_counter()
+        return model.learn(steps).num_timesteps, perf_counter() - started
 
 
 def _their_rate(setup: Setup, agent: Path, steps: int, cores: int) -> dict[str, Any]:
@@ -169,22 +165,20 @@ def _their_rate(setup: Setup, agent: Path, steps: int, cores: int) -> dict[str, 
     context = get_context("spawn")
     with context.Manager() as manager, context.Pool(cores) as pool:
         fork = partial(_their_fork, setup, agent, steps, manager.Barrier(cores))
-        done, cpu, wall = np.transpose(pool.map(fork, range(1, cores + 1), chunksize=1))
-    return {"rate": done.sum() / (cpu if cores == 1 else wall).max()}
+        done, seconds = np.transpose(pool.map(fork, range(1, cores + 1), chunksize=1))
+    return {"rate": done.sum() / seconds.max()}
 
 
 def speed(keep: Path) -> Table:
-    rows = []
+    rows, cores = [], available_cores()
     for setup in TIMED:
         agent = _agent(setup, keep)
-        for cores in sorted({1, available_cores()}):
-            jobs = (
-                _job(keep / "speed/varkit", _our_rate, setup, agent, TIMED_STEPS, TIMED_SEEDS, cores),
-                _job(keep / "speed/sb3", _their_rate, setup, agent, TIMED_STEPS, cores),
-            )
-            ours, theirs = (job.result()["rate"] for job in jobs)
-            clock = "1, by CPU time" if cores == 1 else f"{cores}, by wall time"
-            rows.append([str(setup), clock, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}"])
+        jobs = (
+            _job(keep / "speed/varkit", _our_rate, setup, agent, TIMED_STEPS, TIMED_SEEDS, cores),
+            _job(keep / "speed/sb3", _their_rate, setup, agent, TIMED_STEPS, cores),
+        )
+        ours, theirs = (job.result()["rate"] for job in jobs)
+        rows.append([str(setup), str(cores), f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}"])
     title = f"Training steps a second: {2 * TIMED_SEEDS} forks of {TIMED_STEPS:,} steps, at SB3's defaults"
     return Table(title, ["Agent", "Cores", "varkit", "SB3", "Ratio"], rows)
 
@@ -217,7 +211,7 @@ def cost(keep: Path) -> Table:
 
 
 def run(options: Namespace) -> Iterator[Table]:
-    parts = {part.__name__: part for part in (curves, null, speed, cost)}
+    parts = {part.__name__: part for part in (curves, null, cost)}
     wanted = chosen(options.parts, list(parts))
     with TemporaryDirectory() as scratch:
         folder = (options.keep or Path(scratch)) / "forks"

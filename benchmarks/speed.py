@@ -18,6 +18,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 import varkit
+from benchmarks import forks
 from benchmarks.bare import Recorder
 from benchmarks.peer import action_dimensions
 from benchmarks.tools import HEADER, chosen, seconds, side_by_side
@@ -38,7 +39,7 @@ from varkit.updates import Iterate, first_iterate, iterates
 
 TASKS = ("HalfCheetah-v5", "Hopper-v5")
 THREADS = available_cores()
-BATCH, ENVIRONMENTS = 50_000, 50
+BATCH, ENVIRONMENTS, SEEDS = 50_000, 50, 3
 Rows = Iterator[list[str]]
 
 
@@ -123,23 +124,18 @@ def _iteration(config: varkit.TrainConfig) -> Callable[[], dict[str, float]]:
     return lambda: next(iterates(config, simulator, first, THREADS))[1]
 
 
-def trpo(env: str) -> Rows:
-    """Both have the same KL limit and damping, and take 10 conjugate-gradient steps, and
-    10 Adam steps of 5,000 samples on the baseline.
-
-    The peer gets the better of one torch thread and all of them.
-    """
-    settings = {"env": env, "folds": 1, "batch_steps": BATCH, "baseline_minibatch": BATCH // 10}
-    usual = varkit.TrainConfig().fisher_steps
-    ours = {
-        text: _iteration(train_config({"preset": "paper", "fisher_steps": steps} | settings))
-        for text, steps in ((f"{usual:,} steps in the Fisher matrix", usual), ("all of them", None))
-    }
+def _trpo_rates(env: str, seed: int) -> np.ndarray:
+    """Steps a second: with the usual share of the steps in the Fisher matrix, with all, and the peer's."""
+    settings = {"preset": "paper", "env": env, "seed": seed, "folds": 1, "batch_steps": BATCH}
+    ours = [
+        _iteration(train_config(settings | {"baseline_minibatch": BATCH // 10, "fisher_steps": steps}))
+        for steps in (varkit.TrainConfig().fisher_steps, None)
+    ]
     paper, dimensions = varkit.TrainConfig(preset="paper"), action_dimensions(env)
     with quiet_loading():
         peer = TRPO(
             "MlpPolicy",
-            make_vec_env(env, ENVIRONMENTS, seed=0),
+            make_vec_env(env, ENVIRONMENTS, seed=seed),
             n_steps=BATCH // ENVIRONMENTS,
             batch_size=BATCH // 10,
             n_critic_updates=1,
@@ -148,20 +144,32 @@ def trpo(env: str) -> Rows:
             cg_damping=paper.cg_damping / dimensions,
             gae_lambda=1.0,
             policy_kwargs={"net_arch": {"pi": [100, 50, 25], "vf": [32, 32]}},
-            seed=0,
+            seed=seed,
         )
     with serial_blas():
-        steps = [iteration()["sampled_steps"] for iteration in ours.values()]
+        steps = [iteration()["sampled_steps"] for iteration in ours]
     rates, threads = [], torch.get_num_threads()
     for peer_threads in (1, THREADS):
         torch.set_num_threads(peer_threads)
         with serial_blas():
-            own = steps / side_by_side(*ours.values())
+            own = steps / side_by_side(*ours, rounds=1)
         rates.append((*own, BATCH / seconds(lambda: peer.learn(BATCH))))
     torch.set_num_threads(threads)
-    *own, theirs = np.max(rates, axis=0)
-    for text, rate in zip(ours, own, strict=True):
-        measured = f"{rate / theirs:.1f} times ({rate:,.0f} against {theirs:,.0f} steps/s)"
+    return np.max(rates, axis=0)
+
+
+def trpo(env: str) -> Rows:
+    """Both have the same KL limit and damping, and take 10 conjugate-gradient steps, and
+    10 Adam steps of 5,000 samples on the baseline.
+
+    On each seed, each side has the better of two iterations. The peer's are with one torch thread and all.
+    """
+    *own, theirs = np.transpose([_trpo_rates(env, seed) for seed in range(SEEDS)])
+    texts = f"{varkit.TrainConfig().fisher_steps:,} steps in the Fisher matrix", "all of them"
+    for text, ours in zip(texts, own, strict=True):
+        low, middle, high = np.percentile(ours / theirs, [0, 50, 100])
+        rates = f"{np.median(ours):,.0f} against {np.median(theirs):,.0f} steps/s"
+        measured = f"{middle:.1f} times ({low:.1f} to {high:.1f}; {rates})"
         yield [f"TRPO iteration, {env}, {text}", "sb3-contrib TRPO", measured]
 
 
@@ -217,8 +225,12 @@ PARTS |= {"start-up": start_up}
 
 
 def run(options: Namespace) -> Iterator[Table]:
-    rows, asked = [], chosen(options.parts, list(PARTS))
+    rows, asked = [], chosen(options.parts, [*PARTS, "forks"])
     for name in filter(asked.__contains__, PARTS):
         with serial_blas() if name in ONE_BLAS_THREAD else nullcontext():
             rows += PARTS[name]()
-    yield Table(f"Speed on {THREADS} cores", HEADER, rows)
+    if rows:
+        yield Table(f"Speed on {THREADS} cores", HEADER, rows)
+    if "forks" in asked:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield forks.speed(Path(scratch))
