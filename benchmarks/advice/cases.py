@@ -43,7 +43,7 @@ class Case(NamedTuple):
 
 def _defaults(name: str, group: str, algorithm: str, env: str, n_envs: int) -> Case:
     base, tuned = Setup(algorithm, env, n_envs, {}), zoo.tuned(algorithm, env, n_envs)
-    return Case(name, group, base, {}, 24 * K, 0, tuned, 250_000, 32 * K)
+    return Case(name, group, base, {}, 24 * K, 0, tuned, 250_000, 32 * K, budget=4_500_000)
 
 
 def _scale(name: str, group: str, sound: Setup, **units: object) -> Case:
