@@ -37,7 +37,7 @@ def refused(capsys, folder, arguments):
         ("train --max-kl nan", "max_kl = nan is not allowed"),
         ("train --batch-steps 1e12", "less than or equal to 10000000"),
         ("train --horizon 1e9", "less than or equal to 100000"),
-        ("train --env varkit/LQG-v0 --batch-steps 100 --folds 6", "K = 6 folds need at least 6 episodes"),
+        ("train --env varkit/LQG-v0 --batch-steps 100 --folds 6 --streams 0", "at least 6 episodes"),
         ("train --env varkit/LQG-v0 --probe-every 5 --probe-budget 300", "too small for an interval"),
         (
             "train --env varkit/LQG-v0 --folds 4 --out run",

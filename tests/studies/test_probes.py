@@ -82,7 +82,7 @@ def test_a_dry_run_counts_each_probe_that_is_left(probed, tmp_path, monkeypatch)
         ("[grid]\nseed = [0]", "--out run", 2, "holds a single run"),
         ("[grid]\nseed = [0]", "--out {probed}", 2, "holds another study"),
         ("[grid]\nseed = [0]\n[compare]\nestimators = ['qprop']", "", 2, "did you mean 'q-prop'"),
-        ("[grid]\nfolds = [50]", "", 1, "K = 50 folds need"),
+        ("streams = 4\n[grid]\nfolds = [50]", "", 1, "K = 50 folds need"),
         ("[grid]\nseed = [0]\n[decompose]\nbudget = 300", "", 1, "too small for an interval"),
         ("[grid]\nseed = [0]\n[compare]\nepisodes = 2", "", 1, "K=4 needs at least 4 episodes"),
     ],

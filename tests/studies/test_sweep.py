@@ -99,7 +99,7 @@ def test_a_grown_study_runs_only_what_is_new_despite_a_failure(local, tmp_path, 
     out = shutil.copytree(local, tmp_path / "out")
     written = {path: path.stat().st_mtime_ns for path in out.glob("runs/*/**/*.n*")}
     (file := tmp_path / "study.toml").write_text(
-        'env = "varkit/LQG-v0"\niterations = 40\nbatch_steps = 200\npolicy_sizes = [8]\n'
+        'env = "varkit/LQG-v0"\niterations = 40\nbatch_steps = 200\npolicy_sizes = [8]\nstreams = 16\n'
         "baseline = 'linear'\ncheckpoint_every = 10\n[grid]\nfolds = [1, 2, 50, 4]\nseed = [0]\n"
     )
     assert main(["sweep", str(file), "--out", str(out), "--workers", "1"]) == 1

@@ -234,13 +234,14 @@ def test_a_simulator_that_cannot_restart_trains_on_whole_episodes(tmp_path):
     assert varkit.load_agent(tmp_path, env=ActionIsReward).training.streams == 0
 
 
-def test_the_cells_of_a_study_all_take_whole_episodes_if_one_must():
+def test_the_cells_of_a_study_all_take_the_streams_that_one_needs():
     def streams(**grid):
         return [x.streams for x in read_study({"grid": grid}).runs.values()]
 
     assert streams(estimator=["td", "linear"]) == [16, 16]
     assert streams(estimator=["td", "rloo"]) == streams(gae_lambda=[0.9, 1]) == [0, 0]
     assert streams(streams=[0, 8]) == [0, 8]
+    assert streams(folds=[1, 20]) == [20, 20] and streams(batch_steps=[4000, 8000]) == [16, 32]
 
 
 @pytest.mark.parametrize(("env", "folds"), [("varkit/LQG-v0", 1), ("varkit/Tabular-v0", 2)])

@@ -1,6 +1,6 @@
 """From a study's settings to its cells, and to the distinct runs behind them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import product
@@ -85,15 +85,23 @@ def read_study(source: str | Path | Mapping[str, Any] | Study, edition: Edition 
         raise UsageError("the study has no grid: add a [grid] table of lists, such as folds = [1, 2, 4]")
     probes = tuple(_probe(kind, sections[kind], edition) for kind in probe_configs() if kind in sections)
     cells, asked = _cells(base, grid, extras, edition)
-    if any(not x.streams and "streams" not in x.given for x in asked if x.preset == "default"):
-        # One estimator needs whole episodes. Streams in the other cells would count as the estimators' doing.
-        cells, asked = _cells({"streams": 0} | base, grid, extras, edition)
+    if (streams := _common_streams(asked)) is not None:
+        cells, asked = _cells({"streams": streams} | base, grid, extras, edition)
     shared = _gathered({key: value for key, value in base.items() if key not in grid})
     study = Study(cells, probes, shared | {"grid": grid}, written, edition, asked)
     _require_size(prod(map(len, study.dims.values())))
     for probe, config in product(probes, study.runs.values()):
         _require_measurable(probe, config)
     return study
+
+
+def _common_streams(configs: Iterable[TrainConfig]) -> int | None:
+    """What all cells get if one needs whole episodes or more streams, so that only the estimators differ."""
+    free = [x for x in configs if x.preset == "default" and "streams" not in x.given]
+    streams = [x.streams or 0 for x in free]
+    if 0 in streams:
+        return 0
+    return max(streams) if free and max(x.folds for x in free) > min(streams) else None
 
 
 def _is_tables(value: Any) -> bool:

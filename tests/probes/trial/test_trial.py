@@ -86,7 +86,7 @@ def test_a_fork_whose_actions_overflow_the_task_has_diverged(library, tmp_path):
         )
     else:
         keys = {"horizon": 10, "iterations": 1, "batch_steps": 20, "baseline": "linear", "policy_sizes": [4]}
-        varkit.train(env=Exploding, algo="a2c", out=tmp_path, **keys)
+        varkit.train(env=Exploding, algo="a2c", streams=0, out=tmp_path, **keys)
     agent, wild = tmp_path / "model.zip" if library else tmp_path, "learning_rate=2,ent_coef=1000"
     options = {"horizon": 10, "steps": 100, "seeds": 6, "threads": 1}
     result = varkit.trial(agent, Exploding, candidates=[wild, "gamma=0.9"], **options)
@@ -317,12 +317,15 @@ def test_the_line_to_paste_is_the_run_with_the_change_and_forks_hold_its_limit(
     assert names["run"] == replace(run, estimator=None, **change, **constant)
 
 
-def test_a_runs_forks_learn_only_from_their_own_steps(finished_run):
-    agent = varkit.load_agent(finished_run)
+@pytest.mark.parametrize(("streams", "updates"), [(0, [5, 2, 1]), (50, [5, 2, 5])])
+def test_a_runs_forks_learn_only_from_their_own_steps(streams, updates, tmp_path):
+    """With whole episodes, 50 folds need a larger batch."""
+    varkit.train(**SMALL_RUN | {"iterations": 1}, streams=streams, out=tmp_path)
+    agent = varkit.load_agent(tmp_path)
     forker, simulator = (
         probe.forker_of(agent, varkit.TrialConfig()),
         varkit.simulators.make_simulator(agent.spec),
     )
     changes = [{}, {"batch_steps": 400}, {"folds": 50}]
     trained = forker.train(simulator, [(change, 0) for change in changes], 1000)
-    assert [len(fork.log.updates) for fork in trained] == [5, 2, 1]
+    assert [len(fork.log.updates) for fork in trained] == updates

@@ -27,7 +27,7 @@ class Planted:
     gain: object
     noise: float = 1.0
     finishes: bool = True
-    given, alternatives, defaults = {}, (), CURRENT
+    given, alternatives, defaults, run_in = {}, (), CURRENT, 0
     knobs = {key: KNOBS[key] for key in CURRENT}  # noqa: RUF012
 
     def train(self, simulator, forks, steps):
