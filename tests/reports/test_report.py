@@ -108,7 +108,7 @@ def test_the_page_leads_with_a_confirmed_change_that_sb3_takes_as_it_is(tmp_path
     assert result.verdict.startswith("The updates are far too small") and "(now 0.0005)" in result.verdict
     assert result.html.index("PPO.load(path, env, ") < result.html.index("<img") < result.html.index("<h2")
     assert re.search(r"What is wrong.</b> The updates.*\n.*What to do.</b> (Set|Normalise)", result.html)
-    assert "<b>The updates are far too small.</b> The advice deals with it." in result.html
+    assert "<b>The updates are far too small.</b> The advice includes its remedy." in result.html
     assert [varkit.load(x).attrs["kind"] for x in result.paths[1:]] == ["decompose", "compare", "trial"]
     assert sum(x.attrs["simulator_steps"] for x in (result.terms, result.batches, result.trial)) <= 200_000
     exec(result.code, names := {"path": path, "env": make_vec_env(TASK, 4)})

@@ -103,9 +103,23 @@ def test_a_gain_that_is_only_less_noise_is_not_recommended():
     agent = agent_of({"slope": 0.0}, A2C, learning_rate=2e-3, n_steps=8)
     result = varkit.trial(agent, horizon=4, budget=55_000, threads=1)
     assert result["gain"].sel(stat="low")[result["confirmed"]].item() > 0
-    assert json.loads(result.attrs["change"]) == {} and "That is all that it gains" in result.attrs["advice"]
+    assert json.loads(result.attrs["change"]) == {} and "nearly all that it gains" in result.attrs["advice"]
     [table] = tables(along_checkpoints({0: result}))
     assert table.rows[0][-1] == "yes, but it explores less"
+
+
+def test_the_cure_of_a_grave_fault_is_recommended_although_it_only_lessens_the_noise():
+    agent = agent_of({"slope": 0.0, "cost": 1e6}, learning_rate=2e-3, n_epochs=4)
+    result = varkit.trial(agent, horizon=4, budget=55_000, threads=1)
+    assert "norm_reward" in json.loads(result.attrs["change"])
+    assert "nearly all that it gains" in result.attrs["advice"]
+
+
+def test_a_short_sighted_agent_is_told_so_even_if_no_fork_gains():
+    model = PPO("MlpPolicy", make_vec_env("Pendulum-v1", 16), n_steps=16, n_epochs=1, gamma=0.3, seed=0)
+    advice = varkit.trial(model, horizon=20, budget=70_000, threads=1).attrs["advice"]
+    assert "gamma=0.3 looks about 1.4 steps ahead, in episodes of 20." in advice
+    assert "set gamma=0.99 (now 0.3)" in advice and "--afresh" in advice
 
 
 @pytest.mark.parametrize(

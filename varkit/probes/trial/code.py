@@ -214,7 +214,7 @@ def _add_start(script: _Script, afresh: bool, scales: Change, library: Library |
             absorbed.remove("norm_obs")
         for key in absorbed:
             script.imports.add(f"from varkit.wrappers import absorb_{key}")
-            script.lines.append(f"absorb_{key}(model)  # The networks go on from what they have learnt.")
+            script.lines.append(f"absorb_{key}(model)  # Makes up for that normaliser in the networks.")
     if "log_std" in scales:
         script.lines.append(f"model.policy.log_std.data.fill_({scales['log_std']!r})")
     if scales.keys() - {"log_std"}:

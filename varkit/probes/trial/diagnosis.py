@@ -22,7 +22,7 @@ USUAL_KL, USUAL_BATCH = 0.02, 2048
 """About what PPO and TRPO move by in one update of that many steps, where they learn well."""
 LARGE_KL = 0.16
 USUAL = "Common practice"
-SPREAD = "Spread"
+SPREAD, DISCOUNT = "Spread", "Discount"
 SCALES = "Inputs", "Actions", SPREAD, "Rewards", "Norm clip", USUAL
 """The checks whose remedies go well together. Those change the size of an update, so it is mended later."""
 
@@ -55,6 +55,7 @@ def diagnose(forks: Forks) -> list[Check]:
             checks += _inputs(policy, pilot)
         checks += _actions(forks, pilot)
     checks += _rewards(forker)
+    checks += _discount(forks, pilot)
     checks += _norm_clip(forker, readings)
     checks += _critic(forks)
     checks += _schedule(forker, readings, forks.steps)
@@ -130,8 +131,20 @@ def _rewards(forker: Forker) -> Iterator[Check]:
         fault = "The rewards are so small that the critic's own errors drown them."
     elif size > 1000:
         fault = "The rewards are so large that the critic takes very long to reach their sums."
-    reading = f"Discounted sums of the rewards have a standard deviation of {number(size)}."
+    discount = forker.learner.scaler.gamma
+    reading = f"Running sums of the rewards, discounted by {discount:g}, have a spread of {number(size)}."
     yield Check("Rewards", reading, fault, [{"norm_reward": True}], grave=size < 0.01)
+
+
+def _discount(forks: Forks, pilot: Trajectories) -> Iterator[Check]:
+    """Short forks seldom show its remedy's gain, since the critic must first learn far larger values."""
+    gamma, length = forks.forker.current(forks.steps)["gamma"], float(pilot.lengths.mean())
+    if gamma <= 0.8 and length * (1 - gamma) > 5:
+        reading = (
+            f"gamma={gamma:g} looks about {1 / (1 - gamma):.2g} steps ahead, in episodes of {length:,.0f}."
+        )
+        fault = "The discount hides what an action does to later rewards."
+        yield Check(DISCOUNT, reading, fault, [{"gamma": forks.forker.defaults["gamma"]}], grave=True)
 
 
 def _norm_clip(forker: Forker, readings: Mapping[str, float]) -> Iterator[Check]:

@@ -266,7 +266,9 @@ class StreamForker:
         if self.learner.settings.get("anneal_lr"):
             notes.append("Each fork anneals its learning rate to 0 over its own steps, as a new run would.")
         if self.task_step is None:
-            notes.append("The times are for a task as quick as CartPole. A slower one has them nearer to 1.")
+            notes.append(
+                "Each change's time is for a task as quick as CartPole; a slower one has it nearer 1."
+            )
         return notes
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 
 from varkit.config.changes import UNCHANGED, Change, text_of
-from varkit.probes.trial.diagnosis import SCALES, SPREAD, USUAL, Check
+from varkit.probes.trial.diagnosis import DISCOUNT, SCALES, SPREAD, USUAL, Check
+from varkit.probes.trial.forkers import StreamForker
 from varkit.probes.trial.forks import EQUAL_TIME, Forks
 from varkit.results.formatting import listed, number, show
 from varkit.simulators.spaces import bounds_of
@@ -42,11 +43,13 @@ def verdict_of(
     faults = _named_faults(checks, forks, forks.changes[best] if best and verdict == "change" else {})
     if faults and verdict != "change":
         advice = advice.replace("Keep your settings, or ", "To tell, ").replace("Keep your settings", NO_CURE)
-        if faults[0].remedies and faults[0].name in SCALES:
+        if faults[0].remedies and faults[0].name in (*SCALES, DISCOUNT):
             usual = _in_words(forks, faults[0].remedies[0])
             advice += (
                 f" The usual remedy is to {usual[0].lower()}{usual[1:]}, best from the start of a new run."
             )
+        if _goes_on(forks):
+            advice += " It may be too late for this checkpoint: give --afresh to try changes on new runs."
     wrong = " ".join(f"{check.fault} {check.reading}" for check in faults)
     if checks and not any(check.fault for check in checks):
         wrong = "None of the usual faults was found."
@@ -58,6 +61,11 @@ def verdict_of(
     if given := forks.forker.given:
         advice += f" Your settings here include {text_of(given)}, which was not tested itself."
     return verdict, wrong, advice, {}
+
+
+def _goes_on(forks: Forks) -> bool:
+    """Whether they start from the checkpoint, where they could start afresh."""
+    return isinstance(forks.forker, StreamForker) and not forks.forker.start.afresh
 
 
 def _mended(check: Check, forks: Forks, change: Change) -> set[str]:
@@ -91,7 +99,7 @@ def checks_as_json(checks: Sequence[Check], forks: Forks, change: Change) -> str
     for check in checks:
         tried = [x for x in forks.changes.values() if _mended(check, forks, x)]
         outcome = "Its remedy was tried, with no confirmed gain." if tried else "No remedy was tried."
-        outcome = "The advice deals with it." if _mended(check, forks, change) else outcome
+        outcome = "The advice includes its remedy." if _mended(check, forks, change) else outcome
         rows.append([check.name, check.reading, check.fault, outcome if check.fault else ""])
     return json.dumps(rows)
 
@@ -116,7 +124,10 @@ def _in_words(forks: Forks, change: Change) -> str:
 
 def _judge_gain(result: xr.Dataset, forks: Forks, best: str, checks: Sequence[Check]) -> tuple[bool, str]:
     """Whether a change that gained is to be made, and what it pays in time and exploration."""
-    row, timed, sentences = result.sel(candidate=best), forks.label(forks.changes[best]), []
+    change = forks.changes[best]
+    row, timed, sentences = result.sel(candidate=best), forks.label(change), []
+    if _goes_on(forks) and (change.get("norm_obs") is True or "rescale_actions" in change):
+        sentences.append("The policy then acts differently at once, so its return may first fall.")
     stands = Estimate.of(row["confirmed_gain"]).positive and not forks.diverged(timed)
     if abs((cost := float(row["cost"])) - 1) > 0.15:
         sentences.append(f"Each step takes about {cost:.2g} times as long.")
@@ -133,14 +144,15 @@ def _judge_gain(result: xr.Dataset, forks: Forks, best: str, checks: Sequence[Ch
             f"{spread:.2g}, against {usual:.2g} unchanged."
         )
         noiseless, gain = Estimate.of(row["noiseless_gain"]), Estimate.of(row["gain"])
-        was_too_wide = any(check.name == SPREAD and check.fault for check in checks)
-        if noiseless.high < ONLY_NOISE * gain.value and not was_too_wide:
+        if noiseless.high < ONLY_NOISE * gain.value:
             rest = show(noiseless, may_be_zero=True)
             sentences.append(
-                f"That is all that it gains: without action noise, the gain is {rest}. "
+                f"That is nearly all that it gains: without action noise, the gain is {rest}. "
                 "If there is a reward that the agent has yet to find, it needs more exploration, not less."
             )
-            stands = False
+            # An agent that a grave fault has stalled keeps its first noise, and mending it narrows that.
+            faults = (x for x in checks if x.fault and (x.grave or x.name == SPREAD))
+            stands = stands and any(x.name == SPREAD or _mended(x, forks, change) for x in faults)
     return bool(stands), " ".join(sentences)
 
 
