@@ -11,7 +11,8 @@ from benchmarks.tools import chosen, seconds
 from varkit.results.tables import Table
 
 ENV, SIZES, BUDGET = "BipedalWalker-v3", (24, 4), 600_000
-ITERATIONS = 50
+ITERATIONS = 130
+"""Enough that no episode outlasts a twentieth of the run, which would take further episodes."""
 
 
 def decompose(threads: int | None) -> None:

@@ -5,7 +5,9 @@ sb3-contrib gets varkit's settings, as far as it has them, with `VecNormalize`.
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
+from itertools import islice
 from math import log
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,12 +21,13 @@ from benchmarks.keeping import Job, digest, finish
 from benchmarks.peer import Setup, action_dimensions, lean
 from benchmarks.tools import chosen, seconds
 from varkit.config.settings import as_json, kl_limit
-from varkit.core.threads import available_cores
+from varkit.core.threads import available_cores, serial_blas
 from varkit.estimators import build_estimator
 from varkit.results.formatting import number, show
 from varkit.results.tables import Table
+from varkit.simulators import make_simulator
 from varkit.stats.seeds import bootstrap
-from varkit.updates.runs import first_std
+from varkit.updates.runs import first_iterate, first_std, iterates
 
 TIANSHOU = {"Hopper-v5": 2609, "HalfCheetah-v5": 5784, "Walker2d-v5": 3827, "Ant-v5": 3258}
 """The better of its TRPO and PPO within a million steps on the v3 tasks: the best point of 10 seeds' mean."""
@@ -77,7 +80,7 @@ def _train_peer(env: str, seed: int, iterations: int) -> list[tuple[int, int, fl
         ended = [x["episode"] for x in local["infos"] if "episode" in x]
         episodes.extend((model.num_timesteps, 1, x["r"]) for x in ended)
         done = (model.num_timesteps - 1) // config.batch_steps
-        model.target_kl = kl_limit(config.max_kl, config.final_kl, iterations, done) / dimensions
+        model.target_kl = kl_limit(config.max_kl, config.final_kl, config.iterations, done) / dimensions
         return True
 
     with lean():
@@ -128,25 +131,32 @@ def _against(keep: Path, tasks: list[str], name: str, work: Callable[..., Any], 
     return Table(f"Return of {name}, on {len(seeds)} seeds", header, rows)
 
 
+def _first_iterations(env: str, seed: int) -> list[dict[str, float]]:
+    """The records of the start of a default run."""
+    config, threads = varkit.TrainConfig(env=env, seed=seed), available_cores()
+    with serial_blas(), closing(make_simulator(env, threads=threads)) as simulator:
+        later = iterates(
+            config, simulator, first_iterate(config, simulator, build_estimator(config)), threads
+        )
+        return [record for _, record in islice(later, TIMED_ITERATIONS)]
+
+
 def _times(keep: Path, tasks: list[str]) -> Table:
     """The two take turns on each seed. varkit has all cores, and sb3-contrib one, on which it is faster."""
     rows, steps = [], TIMED_ITERATIONS * varkit.TrainConfig().batch_steps
     for env in tasks:
         rates, shares = [], []
         for seed in PEER_SEEDS:
-            started, run = perf_counter(), varkit.train(env=env, seed=seed, iterations=TIMED_ITERATIONS)
-            ours, theirs = (
-                perf_counter() - started,
-                seconds(partial(_train_peer, env, seed, TIMED_ITERATIONS)),
-            )
-            rates.append((int(run["steps"][-1]) / ours, steps / theirs))
-            shares.append([float(run[f"{x}_seconds"][1:].median()) for x in ("sample", "fit", "update")])
+            started, records = perf_counter(), _first_iterations(env, seed)
+            ours = records[-1]["steps"] / (perf_counter() - started)
+            rates.append((ours, steps / seconds(partial(_train_peer, env, seed, TIMED_ITERATIONS))))
+            shares += [[x[f"{part}_seconds"] for part in ("sample", "fit", "update")] for x in records]
         ratios, parts = np.divide(*np.transpose(rates)), 1000 * np.median(shares, axis=0)
         speeds = [f"{x:,.0f}" for x in np.median(rates, axis=0).round(-2)]
         ratio = f"{np.median(ratios):.1f} ({ratios.min():.1f} to {ratios.max():.1f})"
         rows.append([env, *speeds, ratio, ", ".join(f"{x:.0f}" for x in parts)])
     header = ["Task", "Steps a second", "sb3-contrib's", "Ratio", "ms to sample, fit and update"]
-    return Table(f"Runs of {TIMED_ITERATIONS} iterations, on {len(PEER_SEEDS)} seeds", header, rows)
+    return Table(f"The first {TIMED_ITERATIONS} iterations, on {len(PEER_SEEDS)} seeds", header, rows)
 
 
 PARTS = {

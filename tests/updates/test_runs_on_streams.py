@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import softmax
 
 import varkit
 from tests.common import SMALL_RUN, ActionIsReward, assert_same_numbers, last_state, sample
@@ -164,7 +165,7 @@ def test_processes_change_no_number_and_never_run_another_task(same_there, monke
 
 
 def test_a_batch_in_which_no_episode_ends_keeps_the_last_return():
-    run = varkit.train(env="varkit/LQG-v0", streams=1, batch_steps=8, iterations=6)
+    run = varkit.train(env="varkit/LQG-v0", streams=1, batch_steps=8, iterations=60).isel(iteration=slice(6))
     assert run["episodes"].values.tolist() == [0, 0, 1, 0, 1, 0]
     assert np.diff(run["episode_return"]).astype(bool).tolist() == [False, True, False, True, False]
     assert run["steps"].values.tolist() == [8 * 20 + 8 * count for count in range(1, 7)]
@@ -195,12 +196,48 @@ def test_only_an_estimator_that_bootstraps_gets_streams_by_default(keys, streams
         ({"baseline": "time"}, "needs whole episodes"),
         ({"folds": 5}, "K = 5 folds need at least as many streams"),
         ({"env": "LunarLander-v3", "streams": 300}, "can run 256 streams"),
+        ({"streams": 20, "batch_steps": 10}, "cannot come from 20 streams"),
     ],
 )
 def test_what_streams_cannot_serve_is_refused(keys, message, tmp_path):
     with pytest.raises(varkit.UsageError, match=message):
         varkit.train(**SMALL_RUN | {"streams": 4} | keys, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+class Cliff(gymnasium.Env):
+    """Each step earns 1, and action 1 ends the episode. So a policy's return is known exactly."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([0]), {}
+
+    def step(self, action):
+        return np.float32([0]), 1.0, bool(action), False, {}
+
+
+def test_the_return_is_the_policys_although_its_episodes_outlast_the_run(tmp_path):
+    """The episodes that end in a batch are those that fell early."""
+    keys = {"horizon": 400, "iterations": 24, "batch_steps": 160, "max_kl": 0.2, "checkpoint_every": 1}
+    run, ratios = varkit.train(env=Cliff, out=tmp_path, **keys), []
+    for index, path in list(enumerate(list_checkpoints(tmp_path)))[12:24]:
+        [logits] = varkit.load_agent(path, env=Cliff).policy.outputs(np.zeros((1, 1), np.float32))
+        exact = (softmax(logits)[0] ** np.arange(400)).sum()
+        assert exact > 200
+        ratios.append(float(run["episode_return"][index]) / exact)
+    assert abs(np.mean(ratios) - 1) < 4 * np.std(ratios, ddof=1) / np.sqrt(12) + 0.01 < 0.4
+    tested = (run["episodes"] * run["episode_length"])[12:].sum()
+    assert run.attrs["simulator_steps"] >= run["steps"][-1] + tested
+
+
+def test_the_budget_that_assess_asks_for_is_enough(tmp_path):
+    varkit.train(env="varkit/LQG-v0", batch_steps=32, iterations=1, policy_sizes=[4], out=tmp_path)
+    assess = partial(varkit.assess, tmp_path, estimators=["gae_lambda=0.5"], threads=1)
+    with pytest.raises(varkit.UsageError, match="give about") as refusal:
+        assess(budget=1000)
+    assess(budget=int(str(refusal.value).split()[-1].replace(",", "")), steps=64, seeds=6)
 
 
 def test_a_trial_pays_for_the_run_in_from_its_budget(tmp_path):
@@ -226,6 +263,8 @@ def test_an_estimator_that_would_lose_the_rewards_after_a_cut_is_refused(finishe
         varkit.compare(finished_run, changes=[name], **few)
     with pytest.raises(varkit.UsageError, match="Whole takes episodes to be whole"):
         varkit.trial(finished_run, candidates=[f"estimator={name}"], steps=208, budget=30_000, threads=1)
+    with pytest.raises(varkit.UsageError, match="Whole takes episodes to be whole"):
+        varkit.train(env="varkit/LQG-v0", estimator=Whole(), streams=4, iterations=1)
     require_bootstraps(Myopic(), sample(lqg(), 3))
 
 

@@ -226,6 +226,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "steps": checkpoint.steps,
         "episode_length": checkpoint.episode_length,
         "episode_return": checkpoint.episode_return,
+        "test_steps": checkpoint.test_steps,
         "family": next(name for name, kind in FAMILIES.items() if type(policy.family) is kind),
         "sizes": policy.network.sizes,
         "activations": policy.network.activations,
@@ -289,6 +290,7 @@ def _checkpoint(header: dict[str, Any], arrays: dict[str, np.ndarray], path: Pat
             name: arrays[f"rule.{name}"] for name in ("step", "first", "second") if f"rule.{name}" in arrays
         },
         episode_return=header.get("episode_return", np.nan),
+        test_steps=header.get("test_steps", 0),
         position=_position(arrays) if config.streams and trained else None,
         history={name: arrays[f"history.{name}"] for name in HISTORY},
         own_state=arrays["own_state"].tobytes() if "own_state" in arrays else None,

@@ -29,6 +29,7 @@ def learning_curve(run: xr.Dataset) -> Figure:
     ax.fill_between(
         x, mean - reach, mean + reach, color=COLORS[0], alpha=0.2, linewidth=0, label="95% interval"
     )
+    ax.locator_params("x", nbins=5)
     ax.set(
         xlabel="training (million steps)",
         ylabel=LABELS["episode_return"],

@@ -1,8 +1,9 @@
 """`train`: from the keys that were given to a finished run, through its checkpoints; and its record."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ from varkit.runs.folder import (
 from varkit.runs.probing import RunProbes, is_due
 from varkit.runs.spreading import Spreader
 from varkit.runs.unused import replaced_by_estimator, require_applied, unused_in_training
-from varkit.simulators import EnvSpec, Simulator, make_simulator, traits_of
+from varkit.simulators import EnvSpec, make_simulator, traits_of
 from varkit.simulators.make import has_room, kind_of
 from varkit.updates import RECORDS, Iterate, first_iterate, iterates
 from varkit.updates.settings import run_settings
@@ -85,7 +86,9 @@ def train(
         serial_blas(),
         closing(make_simulator(env, threads=threads)) as simulator,
         closing(Spreader(env, threads, config.iterations)) as spread,
+        ExitStack() as opened,
     ):
+        spare = cache(lambda: opened.enter_context(closing(make_simulator(env, threads=threads))))
         if not chose_streams and not has_room(simulator, config.streams or 0):
             config, settings = replace(config, streams=0), settings | {"streams": 0}
         if not (config.streams or chose_streams or begun or config.preset == "paper"):
@@ -114,7 +117,8 @@ def train(
                 first, start = (saved, _resumed(saved, own, start))
             elif folder and own:
                 own.record(folder)
-            for checkpoint in _checkpoints(first, start, own, simulator, threads, spread, progress):
+            later = iterates(first.config, simulator, start, threads, spread.around, spare)
+            for checkpoint in _checkpoints(first, start.iteration, later, own, progress):
                 if folder and not (path := checkpoint_path(folder, checkpoint.iteration)).exists():
                     write_checkpoint(checkpoint, path)
                 probes.measure(checkpoint, folder)
@@ -180,18 +184,16 @@ def _resumed(saved: Checkpoint, own: OwnEstimator | None, first: Iterate) -> Ite
 
 def _checkpoints(
     last: Checkpoint,
-    start: Iterate,
+    start: int,
+    later: Iterator[tuple[Iterate, dict[str, float]]],
     own: OwnEstimator | None,
-    simulator: Simulator,
-    threads: int,
-    spread: Spreader,
     progress: Progress,
 ) -> Iterator[Checkpoint]:
-    """`last`, and each later one that is due to be saved or probed. `start` is at `last`, or before it."""
+    """`last`, and each later one that is due to be saved or probed. `start` is its iteration, or earlier."""
     config, history = last.config, {name: last.history[name].tolist() for name in RECORDS}
-    progress("train", start.iteration, config.iterations)
+    progress("train", start, config.iterations)
     yield last
-    for iterate, record in iterates(config, simulator, start, threads, spread.around):
+    for iterate, record in later:
         progress("train", iterate.iteration, config.iterations)
         repeated = iterate.iteration == last.iteration
         if repeated and not np.array_equal(iterate.policy.parameters, last.policy.parameters):
@@ -243,7 +245,7 @@ def run_dataset(
     steps = sum(int(x.attrs["simulator_steps"]) for x in probed)
     complete = int(last.iteration == last.config.iterations)
     run.attrs = store.attributes(
-        "train", settings, last.steps + steps, complete=complete, simulator=simulator
+        "train", settings, last.steps + last.test_steps + steps, complete=complete, simulator=simulator
     )
     return run
 

@@ -16,6 +16,7 @@ from varkit.episodes.rollout import Order, collect, collect_together
 from varkit.episodes.streams import Batching
 from varkit.estimators import Batch, Estimator, PolicyGradient, Weights, needs_of
 from varkit.estimators.catalog import has_critic
+from varkit.estimators.protocol import require_bootstraps
 from varkit.networks import Network
 from varkit.optimizers import Moments
 from varkit.policies import MLPPolicy, family_of
@@ -30,14 +31,16 @@ from varkit.updates.stack import Generators, Samples, Stack
 from varkit.updates.trust_region import OUTCOMES
 
 PILOT_EPISODES = 8
+LAG = 0.05
+"""The share of a run that an episode of its streams may last, and still tell the present policy's return."""
 PARAMETER_BYTES = 100
 """About what an update holds for each parameter."""
 
 RECORDS = {
-    "episode_return": ("mean undiscounted return of the episodes that ended in the batch", "reward"),
+    "episode_return": ("mean undiscounted return", "reward"),
     "episode_return_se": ("standard error of the batch's mean return", "reward"),
     "episode_length": ("mean episode length", "steps"),
-    "episodes": ("episodes that ended in the batch", "1"),
+    "episodes": ("episodes that gave the return", "1"),
     "sampled_steps": ("steps in the batch", "steps"),
     "steps": ("training steps so far", "steps"),
     "kl": ("realised mean KL divergence of the update", "nat"),
@@ -72,6 +75,8 @@ class Iterate:
     """Like the length, it is carried over a batch of streams in which no episode ends."""
     position: Position | None = None
     """Of its streams, once they have begun."""
+    test_steps: int = 0
+    """Of the episodes that only measured the return."""
 
 
 class _Sampled(NamedTuple):
@@ -142,6 +147,14 @@ def _require_room(config: TrainConfig, simulator: Simulator, first: Iterate) -> 
         require_streamable(config.streams, first.estimator)
         if config.streams > simulator.capacity:
             raise UsageError(f"{simulator.name} can run {simulator.capacity} streams, not {config.streams}")
+        if config.streams > config.batch_steps:
+            raise UsageError(
+                f"a batch of {config.batch_steps} steps cannot come from {config.streams} streams"
+            )
+        if own := first.estimator.own:
+            require_bootstraps(
+                own, *sample_batches(simulator, [(config, first)], [named_rng(config.seed, "cuts")])
+            )
         fewest = 0
     if episodes < fewest and "batch_steps" in config.given and needs_of(first.estimator).group_size == 1:
         raise UsageError(
@@ -190,10 +203,12 @@ def iterates(
     start: Iterate,
     threads: int = 1,
     spread: Callable[[Player], Play] | None = None,
+    spare: Callable[[], Simulator] | None = None,
 ) -> Iterator[tuple[Iterate, dict[str, float]]]:
     """Each iterate after `start`, up to `config.iterations`, with its `RECORDS`.
 
-    `spread` may have other processes share the streams.
+    `spread` may have other processes share the streams. `spare` gives another simulator, on which to measure
+    the return where the streams' episodes are too old to tell it.
     """
     collector = RunCollector(simulator, [(config, start)], threads=threads, spread=spread)
     [run] = collector.runs
@@ -201,6 +216,8 @@ def iterates(
         for _ in learn(collector):
             if run.fault:
                 break
+            if spare and (length := _lagging_length(config, run.last)):
+                _test(run, spare(), length)
             yield run.last, run.record
         if run.fault:
             raise run.fault
@@ -323,6 +340,35 @@ class RunCollector:
         return [Trained(run.last.policy, run.log, run.fault is not None) for run in self.runs]
 
 
+def _lagging_length(config: TrainConfig, last: Iterate) -> float:
+    """The length of the streams' episodes, if they outlast both a batch and `LAG` of the run. Otherwise 0.
+
+    Their returns are then those of much earlier policies, and leave out the episodes that have yet to fail.
+    """
+    if last.position is None:
+        return 0
+    length = max(last.episode_length, *map(len, last.position.actions))
+    return length if length > stream_steps(config) * max(1, LAG * config.iterations) else 0
+
+
+def _test(run: _Run, simulator: Simulator, length: float) -> None:
+    """Records whole episodes of the policy that gave the batch. Nothing learns from them."""
+    assert run.last.previous_policy
+    count, rng = max(2, ceil(run.config.batch_steps / length)), named_rng(run.seed, "test", run.updates)
+    data = collect(simulator, run.last.previous_policy, count, rng)
+    run.record |= _episode_record(data.episode_returns, data.lengths)
+    run.last = replace(run.last, test_steps=run.last.test_steps + len(data))
+
+
+def _episode_record(returns: np.ndarray, lengths: np.ndarray) -> dict[str, float]:
+    record = {"episodes": len(lengths), "episode_return_se": np.nan}
+    if len(returns):
+        record |= {"episode_return": returns.mean(), "episode_length": lengths.mean()}
+    if len(returns) > 1:
+        record["episode_return_se"] = returns.std(ddof=1) / np.sqrt(len(returns))
+    return record
+
+
 def _next_iterate(run: _Run, stack: Stack, sampled: _Sampled) -> Iterate:
     last, data, any_ended = run.last, sampled.batch.trajectories, len(sampled.returns) > 0
     policy, seen = last.policy.with_parameters(stack.actors[0]), last.observations
@@ -342,6 +388,7 @@ def _next_iterate(run: _Run, stack: Stack, sampled: _Sampled) -> Iterate:
         moments={name: x[0] for name, x in stack.moments.items()},
         episode_return=float(sampled.returns.mean()) if any_ended else last.episode_return,
         position=last.position.after(data) if last.position else None,
+        test_steps=last.test_steps,
     )
 
 
@@ -353,9 +400,8 @@ def _record(iteration: Iteration, sampled: _Sampled, last: Iterate, following: I
         kl = float(old.family.kl(old.outputs(data.observations), new.outputs(data.observations)).mean())
     return {
         "episode_return": following.episode_return,
-        "episode_return_se": returns.std(ddof=1) / np.sqrt(len(returns)) if len(returns) > 1 else np.nan,
         "episode_length": following.episode_length,
-        "episodes": len(lengths),
+        **_episode_record(returns, lengths),
         "sampled_steps": len(data),
         "steps": following.steps,
         "kl": kl,

@@ -21,7 +21,8 @@ from varkit.estimators import Estimator
 from varkit.estimators.own import GIVEN, named_code, with_objects
 from varkit.probes.assess.exact import Findings, find_bias, on_exact_problems
 from varkit.probes.assess.summary import assessment, restate, tables
-from varkit.probes.compare.changes import Changes, change_named
+from varkit.probes.compare.changes import Changes, change_named, least_steps
+from varkit.probes.fitting import FIT_SHARE
 from varkit.probes.protocol import Figures, Probe
 from varkit.probes.runner import Runner
 from varkit.probes.subject import Subject
@@ -100,7 +101,7 @@ def _measure(runner: Runner, config: AssessConfig, objects: Mapping[str, Estimat
     forker.side_by_side(subject.simulator)  # It refuses more streams than the simulator has slots.
     plan = partial(_plan, config, forker, list(changes.values()), length)
     frozen_budget = max(FROZEN_SHARE * config.budget, MIN_UNITS * forker.batch_steps({}))
-    steps, _ = plan(frozen_budget, config.steps)
+    steps, _ = plan(max(frozen_budget, least_steps(runner, forker) / (1 - FIT_SHARE)), config.steps)
     design = Changes.of(runner, forker, list(changes), runner.fitting(frozen_budget), config.seed, steps)
     frozen_budget = max(frozen_budget, runner.steps + design.least_steps)
     steps, seeds = plan(frozen_budget, steps)

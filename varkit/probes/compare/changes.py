@@ -112,12 +112,7 @@ class Changes:
         """A name in `optional` that the agent cannot train with is left out, with a note."""
         subject, gamma, batch_steps = runner.subject, forker.current(1)["gamma"], forker.batch_steps({})
         agent, lengths = subject.agent, fitting.trajectories.lengths
-        if type(forker) is RunForker:
-            trainer: OfRun | OfLibrary = OfRun.of(forker, lengths)
-        elif type(forker) is StreamForker:
-            trainer = OfLibrary.of(forker, lengths, fork_steps or batch_steps)
-        else:
-            raise UsageError(f"only its own library can update {agent.name}, so it has no step gain")
+        trainer = _trainer(agent.name, forker, lengths, fork_steps or batch_steps)
         earlier = replace(agent, policy=agent.previous_policy or agent.policy)
 
         @cache
@@ -289,6 +284,21 @@ def measure_changes(
     if budget - spent < changes.least_steps:
         raise BudgetTooSmall(budget, (spent + changes.least_steps) / (1 - FIT_SHARE))
     return changes.measure(runner, budget - spent)
+
+
+def _trainer(name: str, forker: Forker, lengths: np.ndarray, fork_steps: int) -> OfRun | OfLibrary:
+    if type(forker) is RunForker:
+        return OfRun.of(forker, lengths)
+    if type(forker) is StreamForker:
+        return OfLibrary.of(forker, lengths, fork_steps)
+    raise UsageError(f"only its own library can update {name}, so it has no step gain")
+
+
+def least_steps(runner: Runner, forker: Forker) -> float:
+    """About those of `Changes`, from the pilot alone."""
+    lengths = runner.pilot.trajectories.lengths
+    trainer = _trainer(runner.subject.agent.name, forker, lengths, forker.batch_steps({}))
+    return MIN_UNITS * trainer.episodes_for(1) * float(lengths.mean())
 
 
 def _gains(sums: ChangeSums, reference: np.ndarray, sketched: bool) -> np.ndarray:
