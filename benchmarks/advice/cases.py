@@ -7,6 +7,7 @@ from benchmarks.advice.tasks import rescaled
 from benchmarks.peer import Settings, Setup
 
 K = 1024
+DEFAULT_BUDGET = 4_500_000
 
 
 class Case(NamedTuple):
@@ -43,7 +44,7 @@ class Case(NamedTuple):
 
 def _defaults(name: str, group: str, algorithm: str, env: str, n_envs: int) -> Case:
     base, tuned = Setup(algorithm, env, n_envs, {}), zoo.tuned(algorithm, env, n_envs)
-    return Case(name, group, base, {}, 24 * K, 0, tuned, 250_000, 32 * K, budget=4_500_000)
+    return Case(name, group, base, {}, 24 * K, 0, tuned, 250_000, 32 * K, budget=DEFAULT_BUDGET)
 
 
 def _scale(name: str, group: str, sound: Setup, **units: object) -> Case:
@@ -106,7 +107,15 @@ CASES = [
     Case("heavy-critic", "second", _a2c("CartPole-v1"), {"vf_coef": 50.0}, 0, 8 * K),
     Case("tuned-a2c", "second", _a2c("Acrobot-v1", True), {}, 64 * K, 0),
     Case("tuned-swing", "second", _ppo("Pendulum-v1", True, **PENDULUM), {}, 96 * K, 0),
-    Case("long-rollout", "third", _ppo("InvertedPendulum-v5", True), {"n_steps": 1024}, 0, 16 * K),
+    Case(
+        "long-rollout",
+        "third",
+        _ppo("InvertedPendulum-v5", True),
+        {"n_steps": 1024},
+        0,
+        16 * K,
+        budget=DEFAULT_BUDGET,
+    ),
     Case("timid-a2c", "third", _a2c("Acrobot-v1", True), {"learning_rate": 3e-5}, 0, 8 * K),
     Case("tight-region", "third", _trpo("Acrobot-v1", True), {"target_kl": 1e-4}, 0, 8 * K),
     Case("late-bonus", "third", _ppo("CartPole-v1"), {"ent_coef": 0.5}, 32 * K, 16 * K),
