@@ -56,7 +56,7 @@ def test_a_users_own_baseline_and_estimator(run_page):
 @pytest.mark.usefixtures("undrawn")
 def test_the_tutorial_gets_from_an_idea_to_a_table(run_page, tmp_path):
     """At the least budget, so only the variance is resolved."""
-    result = run_page("tutorial.md", "budget=600_000", "budget=90_000")["result"]
+    result = run_page("tutorial.md", "budget=600_000", "budget=150_000")["result"]
     printed = re.search(r"^Gated +(\w+) +([\d.]+)", blocks("tutorial.md", "text")[0], re.MULTILINE)
     ratio = result["variance_ratio"].sel(estimator="Gated")
     assert abs(ratio.sel(stat="estimate") - float(printed[2])) < 4 * ratio.sel(stat="se")
@@ -127,7 +127,7 @@ def test_the_glossary_has_every_recorded_value(finished_run, tmp_path):
     batches |= varkit.compare(
         finished_run, replicates=30, episodes=4, folds=[], changes=["gae_lambda=0"]
     ).data_vars
-    trial = varkit.trial(finished_run, candidates=["folds=1"], steps=200, seeds=6, budget=20_000)
+    trial = varkit.trial(finished_run, candidates=["folds=1"], steps=208, seeds=6, budget=20_000)
     assert {*study, *varkit.summarize(study), *trial, *terms, *batches} == listed("glossary.md")
 
 

@@ -250,7 +250,9 @@ def test_a_rare_nan_reward_in_a_trial_is_the_tasks_fault(library, tmp_path):
     if library:
         A2C("MlpPolicy", TimeLimit(Walk(), 10), n_steps=40).save(tmp_path / "model.zip")
     else:
-        varkit.train(env=Walk, horizon=10, iterations=1, batch_steps=40, baseline="linear", out=tmp_path)
+        varkit.train(
+            env=Walk, horizon=10, iterations=1, batch_steps=40, baseline="linear", streams=4, out=tmp_path
+        )
     agent, rare = tmp_path / "model.zip" if library else tmp_path, partial(Rarely, [0])
     options = {"horizon": 10, "steps": 400, "seeds": 6, "budget": 7000, "threads": 1}
     with pytest.raises(varkit.RunError, match="the reward from Rarely is NaN or infinite at step"):

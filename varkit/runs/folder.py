@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import accumulate
@@ -82,10 +82,19 @@ def _readings(config: TrainConfig) -> Iterator[tuple[Edition, TrainConfig]]:
             yield edition, edition.config(TrainConfig, config.given)
 
 
-def as_begun(folder: Path, config: TrainConfig) -> TrainConfig:
-    """`config` with the defaults that it had when it began the run in `folder`, if it did."""
-    stored = stored_settings(folder)
-    return next((x for _, x in _readings(config) if as_json(x) == stored), config)
+def as_begun(
+    folder: Path, config: TrainConfig, recorded: Callable[[TrainConfig], dict[str, Any]] = as_json
+) -> TrainConfig:
+    """`config` with the defaults that it had when it began the run in `folder`, if it did.
+
+    `recorded` gives what a run stores of its config. If that leaves several editions, the latest is taken.
+    """
+    stored, readings = stored_settings(folder) or {}, [x for _, x in _readings(config)]
+    return next((x for x in readings[::-1] if _with_later_keys(stored, recorded(x)) == recorded(x)), config)
+
+
+def _with_later_keys(stored: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in later_keys(TrainConfig).items() if key in settings} | stored
 
 
 def default_folder(parent: Path, config: TrainConfig) -> Path:
@@ -111,7 +120,7 @@ def require_same_run(folder: Path, settings: dict[str, Any]) -> bool:
     stored = stored_settings(folder)
     if stored is None:
         return False
-    stored = {key: x for key, x in later_keys(TrainConfig).items() if key in settings} | stored
+    stored = _with_later_keys(stored, settings)
     if stored == settings:
         return True
     keys = [key for key in stored | settings if stored.get(key) != settings.get(key)]

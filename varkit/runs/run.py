@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -153,18 +153,24 @@ def _with_estimator(
         raise UsageError(f"the config names the estimator {config.estimator!r}, and another is given")
     stored = stored_settings(folder) if folder else None
     if isinstance(given, PolicyGradient) or (stored and "baseline" not in stored):
-        return _settled(config, options, folder), own, given
+        return _settled(config, options, folder, given), own, given
     name = f"{type(given).__module__}:{type(given).__name__}"
     return _settled(config, options | {"estimator": name}, folder), own, None
 
 
-def _settled(config: TrainConfig | None, options: dict[str, Any], folder: Path | None) -> TrainConfig:
+def _settled(
+    config: TrainConfig | None,
+    options: dict[str, Any],
+    folder: Path | None,
+    complete: Estimator | None = None,
+) -> TrainConfig:
     """The config of the keys that were given, under the defaults with which the folder's run began."""
     given = overridden(config.given if config else {}, named_fields(TrainConfig, options))
     if is_whole(given):
         given = named_fields(TrainConfig, later_keys(TrainConfig)) | given
     config = train_config(given)
-    if folder and (earlier := as_begun(folder, config)) != config:
+    recorded = partial(recorded_settings, own_estimator=complete)
+    if folder and (earlier := as_begun(folder, config, recorded)) != config:
         log.info("%s keeps the defaults that it began with", folder)
         return earlier
     return config

@@ -260,7 +260,7 @@ def test_a_small_budget_names_one_that_works():
 def test_a_folder_of_checkpoints_gives_the_terms_over_training(finished_run):
     result = varkit.decompose(finished_run / "checkpoints", budget=8000)
     assert result["variance"].dims == ("checkpoint", "signal", "baseline", "term", "stat")
-    assert result["train_steps"].values.tolist() == [160, 560, 960, 1360]
+    assert result["train_steps"].values.tolist() == [160, 720, 1136, 1552]
 
 
 def test_a_large_policy_is_told_the_time_that_its_shards_take(monkeypatch, caplog):

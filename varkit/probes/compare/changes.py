@@ -117,7 +117,7 @@ class Changes:
 
         @cache
         def practice(group_size: int) -> list[Batch]:
-            count = int(np.clip(PRACTICE_STEPS / batch_steps, *PRACTICE_BATCHES))
+            count = _practice_batches(forker)
             source, rng = replace(subject, agent=earlier, gamma=gamma), named_rng(seed, "practice")
             drawn = trainer.draw(source, trainer.episodes_for(count, group_size), count, rng, group_size)
             runner.steps += len(drawn.episodes.trajectories)
@@ -294,11 +294,16 @@ def _trainer(name: str, forker: Forker, lengths: np.ndarray, fork_steps: int) ->
     raise UsageError(f"only its own library can update {name}, so it has no step gain")
 
 
+def _practice_batches(forker: Forker) -> int:
+    return int(np.clip(PRACTICE_STEPS / forker.batch_steps({}), *PRACTICE_BATCHES))
+
+
 def least_steps(runner: Runner, forker: Forker) -> float:
-    """About those of `Changes`, from the pilot alone."""
+    """About those that `Changes` practises and measures on, from the pilot alone."""
     lengths = runner.pilot.trajectories.lengths
     trainer = _trainer(runner.subject.agent.name, forker, lengths, forker.batch_steps({}))
-    return MIN_UNITS * trainer.episodes_for(1) * float(lengths.mean())
+    episodes = MIN_UNITS * trainer.episodes_for(1) + trainer.episodes_for(_practice_batches(forker))
+    return episodes * float(lengths.mean())
 
 
 def _gains(sums: ChangeSums, reference: np.ndarray, sketched: bool) -> np.ndarray:
