@@ -222,7 +222,7 @@ def test_the_figure_has_a_panel_for_each_column_with_data(result):
 
 
 def test_several_checkpoints_from_the_command_line(run, working_folder, capsys):
-    flags = [f"--{key}={value}" for key, value in (SMALL | {"budget": 30_000}).items()]
+    flags = [f"--{key}={value}" for key, value in (SMALL | {"budget": 45_000}).items()]
     assert main(["assess", str(run / "checkpoints"), "--estimators", "gae_lambda=1", *flags]) == 0
     series = varkit.load("assess.nc")
     steps = [f"{x:,.0f}" for x in series["train_steps"].values]
