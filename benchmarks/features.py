@@ -272,7 +272,9 @@ FEATURES = {
         "varkit.report",
         "steps in an episode",
         10,
-        lambda call: varkit.report(call.given, "Pendulum-v1", horizon=call.n, budget=10_000 * call.n),
+        lambda call: varkit.report(
+            call.given, "Pendulum-v1", horizon=call.n, budget=10_000 * call.n, out=call.out / "page.html"
+        ),
         agent,
     ),
     "assess-budget": Feature(
