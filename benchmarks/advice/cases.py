@@ -1,6 +1,6 @@
 """The agents: SB3's defaults on larger tasks, tasks in awkward units, and one wrong setting."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.advice import zoo
 from benchmarks.advice.tasks import rescaled
@@ -54,6 +54,11 @@ def _scale(name: str, group: str, sound: Setup, **units: object) -> Case:
     return Case(name, group, base, {}, 8 * K, 0, cured)
 
 
+def _mujoco(*parts: Any) -> Case:
+    """A smaller budget is meant only for classic control."""
+    return Case(*parts, budget=DEFAULT_BUDGET)
+
+
 def _ppo(env: str, normalize: bool = False, **changes: float) -> Setup:
     settings = {"learning_rate": 1e-3, "n_steps": 64, "batch_size": 256, "n_epochs": 4, "clip_range": 0.2}
     return Setup("ppo", env, 16, settings | SHARED | {"ent_coef": 0.0, "vf_coef": 0.5} | changes, normalize)
@@ -90,32 +95,28 @@ CASES = [
     _scale("faint-inputs", "held-out", _ppo("Pendulum-v1", **PENDULUM), observations=(0.001, 0)),
     _scale("narrow-force", "held-out", _a2c("InvertedDoublePendulum-v5", True), actions=(-0.01, 0.01)),
     Case("small-step", "first", _ppo("CartPole-v1"), {"learning_rate": 1e-5}, 0, 8 * K),
-    Case("large-step", "first", _ppo("InvertedPendulum-v5", True), {"learning_rate": 0.05}, 48 * K, 16 * K),
+    _mujoco(
+        "large-step", "first", _ppo("InvertedPendulum-v5", True), {"learning_rate": 0.05}, 48 * K, 16 * K
+    ),
     Case("one-epoch", "first", _ppo("Pendulum-v1", True, **PENDULUM), {"n_epochs": 1}, 0, 16 * K),
     Case("much-entropy", "first", _a2c("CartPole-v1"), {"ent_coef": 0.5}, 64 * K, 32 * K),
     Case("large-batch", "first", _a2c("Acrobot-v1", True), {"n_steps": 128}, 0, 16 * K),
     Case("small-kl", "first", _trpo("Pendulum-v1", True, **PENDULUM), {"target_kl": 1e-3}, 0, 16 * K),
-    Case("short-sight", "first", _trpo("InvertedPendulum-v5", True), {"gamma": 0.7}, 0, 16 * K),
+    _mujoco("short-sight", "first", _trpo("InvertedPendulum-v5", True), {"gamma": 0.7}, 0, 16 * K),
     Case("tuned-ppo", "first", _ppo("Acrobot-v1", True), {}, 96 * K, 0),
     Case("tuned-trpo", "first", _trpo("CartPole-v1"), {}, 24 * K, 0),
     Case("tight-clip", "second", _ppo("CartPole-v1")._replace(n_envs=8), {"clip_range": 0.005}, 0, 8 * K),
     Case("low-lambda", "second", _trpo("CartPole-v1"), {"gae_lambda": 0.0}, 0, 8 * K),
     Case("long-sight", "second", _ppo("Pendulum-v1", True, **PENDULUM), {"gamma": 0.999}, 0, 24 * K),
     Case("slow-critic", "second", _trpo("Pendulum-v1", True, **PENDULUM), {"learning_rate": 1e-5}, 0, 16 * K),
-    Case("late-entropy", "second", _ppo("Reacher-v5", True, gamma=0.9), {"ent_coef": 0.2}, 64 * K, 16 * K),
-    Case("large-kl", "second", _trpo("InvertedDoublePendulum-v5", True), {"target_kl": 1.0}, 48 * K, 16 * K),
+    _mujoco("late-entropy", "second", _ppo("Reacher-v5", True, gamma=0.9), {"ent_coef": 0.2}, 64 * K, 16 * K),
+    _mujoco(
+        "large-kl", "second", _trpo("InvertedDoublePendulum-v5", True), {"target_kl": 1.0}, 48 * K, 16 * K
+    ),
     Case("heavy-critic", "second", _a2c("CartPole-v1"), {"vf_coef": 50.0}, 0, 8 * K),
     Case("tuned-a2c", "second", _a2c("Acrobot-v1", True), {}, 64 * K, 0),
     Case("tuned-swing", "second", _ppo("Pendulum-v1", True, **PENDULUM), {}, 96 * K, 0),
-    Case(
-        "long-rollout",
-        "third",
-        _ppo("InvertedPendulum-v5", True),
-        {"n_steps": 1024},
-        0,
-        16 * K,
-        budget=DEFAULT_BUDGET,
-    ),
+    _mujoco("long-rollout", "third", _ppo("InvertedPendulum-v5", True), {"n_steps": 1024}, 0, 16 * K),
     Case("timid-a2c", "third", _a2c("Acrobot-v1", True), {"learning_rate": 3e-5}, 0, 8 * K),
     Case("tight-region", "third", _trpo("Acrobot-v1", True), {"target_kl": 1e-4}, 0, 8 * K),
     Case("late-bonus", "third", _ppo("CartPole-v1"), {"ent_coef": 0.5}, 32 * K, 16 * K),

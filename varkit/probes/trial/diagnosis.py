@@ -9,7 +9,7 @@ from varkit.config.changes import UNCHANGED, Change
 from varkit.episodes.trajectories import Trajectories
 from varkit.policies import Gaussian, MLPPolicy
 from varkit.probes.trial.forkers import StreamForker
-from varkit.probes.trial.forks import KL, RATE, STEPS, Forker, Forks
+from varkit.probes.trial.forks import GAMMA, KL, RATE, STEPS, Forker, Forks
 from varkit.results.formatting import listed, number, percent
 from varkit.simulators.spaces import bounds_of
 
@@ -235,16 +235,17 @@ def _batch(forker: Forker, readings: Mapping[str, float], steps: int) -> Iterato
 
 
 def _far_settings(forker: Forker, steps: int) -> Iterator[Check]:
-    current, defaults, far = forker.current(steps), forker.defaults, {}
+    current, defaults = forker.current(steps), forker.defaults
     for key, knob in forker.knobs.items():
         notches = knob.notches(defaults[key], current[key])
         if knob is STEPS:  # More streams make up for shorter ones, so only a large batch is odd.
             notches = max(notches, 0)
         if abs(notches) > FAR_NOTCHES:
-            far[key] = defaults[key]
-    for key, value in far.items():
-        reading = f"{key} is {forker.now(key, steps)}, where the library's default is {value}."
-        yield Check("Settings", reading, f"The agent's {key} is unusual.", [{key: value}])
+            # Under another discount the critic has new values to learn, so half of the way pays sooner.
+            halfway = [{key: knob.turned(current[key], -notches / 2)}] if knob is GAMMA else []
+            reading = f"{key} is {forker.now(key, steps)}, where the library's default is {defaults[key]}."
+            remedies = [*halfway, {key: defaults[key]}]
+            yield Check("Settings", reading, f"The agent's {key} is unusual.", remedies)
 
 
 def common_practice(possible: Sequence[Change]) -> Iterator[Check]:
