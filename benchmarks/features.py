@@ -150,7 +150,7 @@ def candidates(call: Call) -> None:
 
 def estimators(call: Call) -> None:
     names = [f"gae_lambda={i / (2 * call.n)}" for i in range(call.n)]
-    varkit.assess(call.given, estimators=names, steps=800, seeds=6, budget=40_000 * (call.n + 1))
+    varkit.assess(call.given, estimators=names, steps=800, seeds=6, budget=60_000 * (call.n + 1))
 
 
 def completions(call: Call) -> None:
