@@ -50,7 +50,7 @@ def agent_of(task, algorithm=PPO, steps=0, **options):
     return varkit.load_agent(model.learn(steps), env=lambda: Aim(**task))
 
 
-def faults_of(agent):
+def checks_of(agent):
     config = varkit.TrialConfig(horizon=4, threads=1)
     with closing(Subject.open(agent, config)) as subject:
         runner = SimpleNamespace(
@@ -61,7 +61,11 @@ def faults_of(agent):
         )
         forks = Forks(runner, started(forker_of(agent, config), runner, config), 512, 0)
         forks.run([], 1)
-        return " ".join(check.fault for check in diagnose(forks))
+        return list(diagnose(forks))
+
+
+def faults_of(agent):
+    return " ".join(check.fault for check in checks_of(agent))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +92,13 @@ def test_a_fault_is_found_where_it_is_planted_and_not_elsewhere(task, options, w
 @pytest.fixture(scope="module")
 def healthy():
     return faults_of(agent_of({}))
+
+
+def test_a_far_discount_is_first_moved_half_of_the_way():
+    (check,) = (check for check in checks_of(agent_of({}, gamma=0.5)) if "gamma is unusual" in check.fault)
+    halfway, default = (remedy["gamma"] for remedy in check.remedies)
+    # Half of the way from a horizon of 2 steps to one of 100 is their geometric mean.
+    assert 1 / (1 - halfway) == pytest.approx(200**0.5, rel=0.05) and default == 0.99
 
 
 def test_a_normaliser_cures_tiny_rewards_since_it_does_not_enlarge_the_critics_errors():
