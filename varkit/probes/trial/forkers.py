@@ -16,9 +16,7 @@ from varkit.config.settings import TrainConfig
 from varkit.config.validation import checked, label, named_fields
 from varkit.core.errors import UsageError
 from varkit.estimators import needs_of
-from varkit.estimators.catalog import (
-    changed_estimator,
-)
+from varkit.estimators.catalog import changed_estimator
 from varkit.policies import MLPPolicy
 from varkit.probes.trial import starts
 from varkit.probes.trial.cost import CLASSIC_STEP, TASK_STEP, relative_cost
@@ -27,9 +25,7 @@ from varkit.simulators import Simulator
 from varkit.updates.learner import ALGORITHMS, Learner, Schedule
 from varkit.updates.loop import Trained
 from varkit.updates.ppo import first_gradient
-from varkit.updates.settings import (
-    UpdateSettings,
-)
+from varkit.updates.settings import UpdateSettings
 from varkit.updates.streams import Plan, StreamCollector, train_on_streams
 
 FAR = 4
