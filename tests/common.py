@@ -1,5 +1,6 @@
 """Small environments with known answers, and comparisons that many tests make."""
 
+import tarfile
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -125,3 +126,9 @@ def last_state(folder):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def unpack(path, folder):
+    with tarfile.open(path) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4.
+        archive.extractall(folder)

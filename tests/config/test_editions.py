@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
 from dataclasses import field, fields, make_dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 
 import varkit
-from tests.common import SMALL_RUN
+from tests.common import SMALL_RUN, unpack
 from varkit import TrainConfig, UsageError
 from varkit.agents.checkpoint import HISTORY, STORED, list_checkpoints, read_checkpoint
 from varkit.config.editions import ADDED, FIRST, RELEASED, TODAY
@@ -73,8 +72,7 @@ LATER = {
 @pytest.fixture
 def unfinished(tmp_path):
     """A study with one run finished and one half done, and a half-done run under its default name."""
-    with tarfile.open(ROOT / "tests/stored/format-1/unfinished.tar.xz") as archive:
-        archive.extractall(tmp_path / "work", filter="data")
+    unpack(ROOT / "tests/stored/format-1/unfinished.tar.xz", tmp_path / "work")
     return tmp_path / "work"
 
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-import tarfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 import xarray as xr
 
 import varkit
+from tests.common import unpack
 from tests.stored.make import FIRST_RUNS, LATER_RUNS, LQG, OWN_STUDY, own_estimators
 from varkit.plots import figures
 
@@ -28,8 +28,7 @@ COMMITS = ["fb208a1", "51478e6"]
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     for commit in COMMITS:
-        with tarfile.open(Path(__file__).with_name(f"{commit}.tar.xz")) as archive:
-            archive.extractall(folder / commit, filter="data")
+        unpack(Path(__file__).with_name(f"{commit}.tar.xz"), folder / commit)
     return folder
 
 
@@ -107,8 +106,7 @@ def test_a_study_resumes_and_keeps_what_it_had(unpacked, commit, tmp_path, in_pr
 
 @pytest.fixture
 def own_work(working_folder, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("51478e6-own.tar.xz")) as archive:
-        archive.extractall(working_folder, filter="data")
+    unpack(Path(__file__).with_name("51478e6-own.tar.xz"), working_folder)
     monkeypatch.syspath_prepend(working_folder)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
