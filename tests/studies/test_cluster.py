@@ -5,6 +5,7 @@ import gc
 import importlib
 import io
 import os
+import random
 import signal
 import ssl
 import subprocess
@@ -108,6 +109,15 @@ def test_a_users_tls_scheduler_is_joined_with_dasks_settings(pool, tmp_path, mon
     assert "IO loop" not in [thread.name for thread in set(threading.enumerate()) - threads]
     with dask.config.set(settings), varkit.workers(scheduler=pool.client.scheduler.address) as mapper:
         assert list(mapper(abs, [-1, -2])) == [1, 2]
+
+
+def test_a_worker_leaves_the_global_generator_to_its_task(pool):
+    def stays(seconds):
+        before = random.getstate()
+        time.sleep(seconds)
+        return random.getstate() == before
+
+    assert list(pool(stays, [1.2])) == [True]  # Two heartbeats.
 
 
 def test_the_local_cluster_serves_no_pages(pool):

@@ -226,6 +226,9 @@ def _local_cluster(count: int) -> Iterator[str]:
     # The host is ended abruptly, so its workers must not hold back output, and it leaves semaphores.
     command = [sys.executable, "-P", "-W", "ignore:resource_tracker", "-c", HOST]
     variables = os.environ | {"PYTHONUNBUFFERED": "1"}
+    # Otherwise a worker's main thread sizes each heartbeat with draws from `random`, which the task may be
+    # using. Dask reads this as it is imported, so it cannot be among the settings.
+    variables["DASK_DISTRIBUTED__COMM__OFFLOAD"] = "False"
     with (
         # Workers import from their scratch folder. Dask's own has a fixed name, which any user can take.
         TemporaryDirectory(prefix="varkit-", ignore_cleanup_errors=True) as scratch,
