@@ -30,7 +30,7 @@ from varkit.cli import main
 from varkit.core.seeding import named_rng
 from varkit.probes.subject import Subject
 from varkit.probes.trial.code import how_to_apply
-from varkit.probes.trial.probe import forker_of, started
+from varkit.probes.trial.probe import forker_of, started, with_more_observations
 from varkit.probes.trial.starts import Start
 from varkit.simulators import make_simulator
 from varkit.updates.streams import NOISE_STEPS
@@ -167,6 +167,23 @@ def test_a_change_of_scale(normalize, change, tmp_path, assert_trains_as_its_for
         model.env.save(tmp_path / "vecnormalize.pkl")
     agent = varkit.load_agent(tmp_path / "model.zip", env=narrow_hopper)
     assert_trains_as_its_fork(agent, tmp_path / "model.zip", narrow_hopper, change)
+
+
+def test_a_new_normaliser_knows_more_than_ten_short_episodes():
+    """Pendulum starts at a uniform angle, whose sine and cosine have a mean of 0 and a variance of 1/2."""
+
+    def make():
+        return gymnasium.make("Pendulum-v1", max_episode_steps=2)
+
+    agent = varkit.load_agent(PPO("MlpPolicy", make(), n_steps=64, seed=0), env=make)
+    config = varkit.TrialConfig(threads=1)
+    with closing(Subject.open(agent, config)) as subject:
+        runner = SimpleNamespace(subject=subject, pilot=subject.sample(10, named_rng(0, "pilot")), steps=0)
+        forker = started(forker_of(agent, config), runner, config)
+        mean, var, samples = with_more_observations(forker, runner, 100_000, 0).start.observations
+    assert samples == 20 + runner.steps == 3000
+    assert np.abs(mean[:2]).max() < 4 * (1 / 2 / 1500) ** 0.5
+    assert np.abs(var[:2] - 1 / 2).max() < 4 * (1 / 8 / 1500) ** 0.5
 
 
 @pytest.mark.parametrize(("algorithm", "factor"), [(A2C, 1e-4), (TRPO, 1e4)])

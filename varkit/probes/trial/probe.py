@@ -17,6 +17,7 @@ from varkit.config.settings import MIN_SEEDS
 from varkit.config.validation import checked
 from varkit.core.errors import BudgetTooSmall, UsageError
 from varkit.core.progress import log
+from varkit.core.seeding import named_rng
 from varkit.estimators.own import named_code
 from varkit.probes.protocol import Figures, Probe
 from varkit.probes.runner import Runner
@@ -37,7 +38,7 @@ from varkit.probes.trial.forks import (
 from varkit.probes.trial.library import LibraryForker
 from varkit.probes.trial.runs import RunForker, own_names
 from varkit.probes.trial.search import Search, changes_something, ranking
-from varkit.probes.trial.starts import Start
+from varkit.probes.trial.starts import Start, statistics_of
 from varkit.probes.trial.summary import tables, trial_dataset
 from varkit.probes.trial.verdict import checks_as_json, verdict_of
 from varkit.simulators import Simulator
@@ -65,6 +66,8 @@ MOST = 4
 """Short forks leave steps for more of them, up to this many times the usual number."""
 MARGIN = 1.04
 """Episodes lengthen as forks learn."""
+NORMALIZER_STEPS, NORMALIZER_SHARE = 10_000, 0.03
+"""A new normaliser's statistics come from that many steps, or from that share of a small budget."""
 START_EPISODES, ARM_EPISODES = 500, 1000
 """The further episodes that a spare budget buys: of the agent as it is, and of each confirmed arm's forks.
 With few, no episode may show a rare fall, and the interval would leave that out."""
@@ -101,6 +104,8 @@ def measure(runner: Runner, config: TrialConfig) -> xr.Dataset:
     log.info("about %d forks of up to %s steps", plan.search_forks + 2 * plan.fresh_seeds, f"{plan.steps:,}")
     usual = min(int(2 * TEST_SHARE * plan.search_steps / length), START_EPISODES)
     start = np.append(pilot.episode_returns, _start_returns(runner, usual - len(pilot.lengths)))
+    if not changes or any("norm_obs" in x for x in (forker.given, *changes)):
+        forker = with_more_observations(forker, runner, plan.budget, config.seed)
     if budget >= WORTH_PROCESSES:
         runner.use_all_cores()
 
@@ -164,6 +169,22 @@ def started(forker: Forker, runner: Runner, config: TrialConfig) -> Forker:
         start = replace(start, observations=None)
     names = [agent.spec.id or "", *(x.__name__ for x in classes_of(runner.subject.simulator))]
     return replace(forker, learner=learner, start=start, task_step=task_step_of(names))
+
+
+def with_more_observations(forker: Forker, runner: Runner, budget: int, seed: int) -> Forker:
+    """A new normaliser goes on updating, so one batch would overturn the statistics of a few short episodes.
+
+    An input that an episode keeps, such as a goal, would then shift under the policy.
+    """
+    subject, pilot = runner.subject, runner.pilot.trajectories
+    steps = min(NORMALIZER_STEPS, NORMALIZER_SHARE * budget, subject.held_steps) - len(pilot)
+    episodes = int(steps / pilot.lengths.mean())
+    if not isinstance(forker, StreamForker) or forker.start.observations is None or episodes < 1:
+        return forker
+    more = subject.sample(episodes, named_rng(seed, "normaliser")).trajectories
+    runner.steps += len(more)
+    observations = statistics_of(np.concatenate([pilot.observations, more.observations]))
+    return replace(forker, start=replace(forker.start, observations=observations))
 
 
 def checked_forker(agent: Agent, config: TrialConfig) -> Forker:

@@ -74,12 +74,9 @@ class Start:
         """With the statistics of the agent's episodes, for each normaliser that it lacks."""
         episodes = np.split(pilot.rewards, pilot.offsets[1:-1])
         sums = np.concatenate([lfilter([1], [1, -scaler.gamma], rewards) for rewards in episodes])
-        observations = Running.of(pilot.observations.astype(float))
-        # A column that has not varied yet keeps its scale, in case it does.
-        observations = observations._replace(var=np.where(observations.var > 1e-12, observations.var, 1))
         returns = Running(np.array(sums.mean()), np.array(sums.var() or 1.0), float(len(sums)))
         return cls(
-            observations=None if scaler.observations else observations,
+            observations=None if scaler.observations else statistics_of(pilot.observations),
             returns=None if scaler.returns else returns,
             **fields,
         )
@@ -138,6 +135,12 @@ class Start:
         if "log_std" in change:
             log_std[:] = change["log_std"]
         return np.concatenate([actor, critic])
+
+
+def statistics_of(observations: np.ndarray) -> Running:
+    """A column that has not varied yet keeps its scale, in case it does."""
+    running = Running.of(observations.astype(float))
+    return running._replace(var=np.where(running.var > 1e-12, running.var, 1))
 
 
 def _new(running: Running, frames: int = 1) -> Running:
