@@ -183,6 +183,8 @@ class Subject:
             if batching.reward_clip < np.inf:
                 ways.append(f"clips rewards at {number(batching.reward_clip)}")
         elif agent.estimator:
+            if agent.training and agent.training.streams:
+                ways.append("cuts its advantages at the end of each stream")
             grouped = "compares episodes that share a start state"
             ways.append(grouped if agent.estimator.group else "refits its baselines for each batch")
             if agent.estimator.standardize:

@@ -18,7 +18,7 @@ from varkit.episodes.returns import Critic, discounted_sums, td_errors
 from varkit.episodes.streams import Batching, Streams
 from varkit.estimators import Batch, Estimator, Undivided, Weights, needs_of
 from varkit.estimators.own import OwnEstimator
-from varkit.estimators.policy_gradient import weigh_last
+from varkit.estimators.policy_gradient import as_clipped, weigh_last
 from varkit.probes.compare import gradients
 from varkit.probes.compare.moments import GradientSums
 from varkit.probes.compare.rows import names_of
@@ -75,6 +75,11 @@ def _sums(total: np.ndarray, norm2: np.ndarray, batches: float, pool: Batch, epi
     return OwnSums(grid, np.array(float(pool.trajectories.offsets[episodes])), np.array(float(episodes)))
 
 
+def _as_scored(batch: Batch, estimator: Undivided | None) -> Batch:
+    """The grid has the score that a run's estimator has."""
+    return as_clipped(batch) if estimator and estimator.plain.capg else batch
+
+
 @dataclass(frozen=True)
 class RunStreams(Streams):
     """Those of a varkit run."""
@@ -91,8 +96,9 @@ def stream_sums(
     sketch: Sketch | None,
 ) -> OwnSums:
     """Each gradient is the mean over its batch's steps."""
-    data, batching = pool.trajectories, streams.batching
-    quick = gradients.factors(pool.policy, ceil(streams.steps / batching.keep_every))
+    scored = _as_scored(pool, streams.estimator if isinstance(streams, RunStreams) else None)
+    data, batching = scored.trajectories, streams.batching
+    quick = gradients.factors(scored.policy, ceil(streams.steps / batching.keep_every))
     most = np.inf if quick or streams.steps > gradients.SMALL else MOST_PASSES
     windows = streams.windows(data.lengths, most, rng)
     weights = signals.at(pool, windows.rows.ravel(), windows.steps_left.ravel(), batching.reward_clip)
@@ -101,7 +107,7 @@ def stream_sums(
         weights[2:] -= weights[2:].mean(axis=-1, keepdims=True)
     rows = np.take_along_axis(windows.rows, windows.kept, axis=-1)
     total, norm2 = gradients.batch_moments(
-        pool.policy,
+        scored.policy,
         data.observations[rows],
         data.actions[rows],
         weights / rows.shape[1],
@@ -171,7 +177,8 @@ def episode_sums(
         weights = signals.at(batch, np.arange(len(data)), data.steps_left)
         if estimator and estimator.centred:
             weights[2:] -= weights[2:].mean(axis=-1, keepdims=True)
-        rows, squares = gradients.kept((batch.gradient(Weights(row)) for row in weights), sketch)
+        scored = _as_scored(batch, estimator)
+        rows, squares = gradients.kept((scored.gradient(Weights(row)) for row in weights), sketch)
         total, norm2 = total + rows, norm2 + squares
         if estimator:
             gradient = _run_gradient(estimator, batch, replace(pool, trajectories=parts[index - 1]), rng)

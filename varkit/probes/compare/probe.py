@@ -23,6 +23,7 @@ from varkit.core.threads import chunks
 from varkit.episodes.returns import time_limit
 from varkit.episodes.streams import Streams
 from varkit.estimators import Batch, Estimator, PolicyGradient, needs_of
+from varkit.estimators.policy_gradient import as_clipped
 from varkit.policies.held import HeldNoisePolicy
 from varkit.probes.compare.batches import (
     Episodes,
@@ -242,6 +243,9 @@ def _result(
     elif agent.training and agent.training.own_estimator and not agent.estimator:
         name = agent.training.own_estimator
         notes.append(f"The run trained with {name}. For its own_variance, give that again in `estimators=`.")
+    has_capg = agent.estimator and agent.estimator.capg and as_clipped(runner.pilot) is not runner.pilot
+    if has_capg and "standard" in design.estimators:
+        notes.append("The run scores the clipped action. The row standard does not; standard,capg does.")
     notes += [design.sketch.note()] if design.sketch else []
     more = {"lagged_on": "the previous policy" if agent.previous_policy else "the same policy"}
     if own:
