@@ -18,7 +18,7 @@ from tests.probes.trial.common import TASK, saved
 from varkit.cli import main
 from varkit.episodes.streams import Batching
 from varkit.problems import tabular
-from varkit.reports.answers import action_baseline, critic, useful_batch
+from varkit.reports.answers import action_baseline, best_lambda, critic, useful_batch
 from varkit.reports.evidence import Evidence
 from varkit.results.formatting import number
 
@@ -77,6 +77,26 @@ def test_a_critic_that_a_refit_would_much_improve_gets_no_plain_yes(report):
     terms["removed"].loc["return", "state", "critic"] = [0.54, 0.02, 0.5, 0.58]
     answer = critic(Evidence(Case(tabular()).agent, terms, "", report.batches))
     assert answer.sentence.startswith("Only in part: ")
+
+
+def test_an_unresolved_gain_of_a_better_critic_is_given_by_its_limits(report):
+    terms = report.terms.copy(deep=True)
+    terms["removed"].loc["return", "state", "critic"] = [0.1, 0.1, -0.1, 0.3]
+    answer = critic(Evidence(Case(tabular()).agent, terms, "", report.batches))
+    assert "a refitted critic would remove between -10% and 30%" in answer.sentence
+
+
+def test_a_negative_estimate_of_the_squared_bias_gives_no_impossible_error(report):
+    batches = report.batches.copy(deep=True)
+    variance = batches["gae_variance"].sel(gae_lambda=0.0)
+    batches["gae_variance"].loc[{"gae_lambda": 0.0}] = variance / 1000
+    batches["gae_bias2"].loc[{"gae_lambda": 0.0}] = [-2, 2, -6, 2]
+    batches["gae_mse"].loc[{"gae_lambda": 0.0}] = [-2, 2, -2, 2]
+    batches["gae_mse_removed"].loc[{"gae_lambda": 0.0}] = [1.01, 0.1, 0.76, 1.01]
+    answer = best_lambda(Evidence(Case(tabular()).agent, report.terms, "", batches))
+    assert answer.sentence.startswith("A lambda of 0, which removes at least 76% of the error")
+    _, variance, _, mse, *_ = answer.table.rows[0]
+    assert mse.split(",")[0] == variance.split(",")[0]
 
 
 def test_a_gsde_model_gets_the_verdict_and_its_own_variance(tmp_path, undrawn, monkeypatch):

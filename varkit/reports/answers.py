@@ -15,7 +15,7 @@ from varkit.probes.compare import figures as compare_figures
 from varkit.probes.trial import figures as trial_figures
 from varkit.probes.trial.summary import gains_table
 from varkit.reports.evidence import Evidence, in_millions
-from varkit.results.formatting import listed, number, show
+from varkit.results.formatting import bound, listed, number, percent, show, show_mse
 from varkit.results.tables import Table
 from varkit.stats.estimate import Estimate
 
@@ -148,7 +148,7 @@ def critic(evidence: Evidence) -> Answer:
         word = "No, it does harm" if own.negative else word
         sentence = f"{word}: against no baseline, it removes {share(own)} of the variance."
     if against_own:
-        further = [f"{name} would remove {share(x)}" for name, x in against_own.items()]
+        further = [f"{name} would remove {_part(Estimate.of(x))}" for name, x in against_own.items()]
         sentence += f" Of what is left, {listed(further)}."
 
     rows = [
@@ -157,6 +157,13 @@ def critic(evidence: Evidence) -> Answer:
     ]
     table = Table("", ["baseline", "removes, against none", f"removes, against {own_name}"], rows)
     return Answer(question, sentence, [partial(_variance_left, against_none)], table, note)
+
+
+def _part(fraction: Estimate) -> str:
+    """As the object of a sentence."""
+    if fraction.resolved:
+        return share(fraction)
+    return bound(fraction, as_percent=True) if np.isfinite(fraction.half_width) else "an unknown part"
 
 
 def _variance_left(removed: Mapping[str, xr.DataArray]) -> Figure:
@@ -211,22 +218,26 @@ def best_lambda(evidence: Evidence) -> Answer:
     if "unseen" in evidence.batches.attrs:
         return _cannot_tell(question, evidence, evidence.batches)
     grid, own = evidence.grid, evidence.settings["gae_lambda"]
-    best = grid.isel(gae_lambda=int(grid["gae_mse"].sel(stat="estimate").values.argmin()))
+    # The estimate of a small squared bias may be negative, which would favour the least certain one.
+    error = np.maximum(*(grid[x].sel(stat="estimate").values for x in ("gae_mse", "gae_variance")))
+    best = grid.isel(gae_lambda=int(error.argmin()))
     value, removed = float(best["gae_lambda"]), Estimate.of(best["gae_mse_removed"])
     if value == own:
-        sentence = f"The agent's own lambda = {own:g} has the least estimated error: {show(best['gae_mse'])}."
+        sentence = f"The agent's own lambda = {own:g} has the least estimated error: {_cell(best, 'mse')}."
     elif not removed.resolved:
         sentence = f"Cannot tell: lambda = {value:g} removes {share_or_zero(removed)} of the error"
         sentence += f" at the agent's {own:g}. {_budget_for(evidence, removed)}"
     else:
-        sentence = f"A lambda of {value:g}, which removes {share(removed)} of the error"
+        is_bound = removed.positive and Estimate.of(best["gae_bias2"]).value < 0
+        part = f"at least {percent(float(removed.low))}" if is_bound else share(removed)
+        sentence = f"A lambda of {value:g}, which removes {part} of the error"
         sentence += f" at the agent's {own:g}. {_direction(evidence, best)}"
 
     columns = {"variance": "variance", "bias2": "bias²", "mse": "MSE", "slope": "slope", "cosine": "cosine"}
     rows = []
     for value in grid["gae_lambda"].values:
         name = f"{value:g} (own)" if value == own else f"{value:g}"
-        rows.append([name, *(show(grid[f"gae_{column}"].sel(gae_lambda=value)) for column in columns)])
+        rows.append([name, *(_cell(grid.sel(gae_lambda=value), column) for column in columns)])
     return Answer(
         question,
         sentence + _in_the_trial(evidence, ["gae_lambda"]),
@@ -235,6 +246,10 @@ def best_lambda(evidence: Evidence) -> Answer:
         "In a noisy batch, any shorter vector has less squared error. An optimiser that rescales its steps "
         "gains only where the cosine rises too.",
     )
+
+
+def _cell(row: xr.Dataset, column: str) -> str:
+    return show_mse(row["gae_mse"], row["gae_variance"]) if column == "mse" else show(row[f"gae_{column}"])
 
 
 def _direction(evidence: Evidence, best: xr.Dataset) -> str:
@@ -314,7 +329,7 @@ def _in_the_trial(evidence: Evidence, keys: Collection[str]) -> str:
         return f" The advice sets {chosen[0]}."
     labels = [] if evidence.trial is None else evidence.trial["candidate"].values[1:].tolist()
     tried = {f"{key}={x}": None for label in labels for key, x in change_of(label).items() if key in keys}
-    return f" The forks tried {listed(list(tried))}, with no confirmed gain." if tried else ""
+    return f" The search tried {listed(list(tried))}, and the advice leaves that out." if tried else ""
 
 
 def _cannot_tell(question: str, evidence: Evidence, result: xr.Dataset | None) -> Answer:

@@ -64,6 +64,16 @@ def show_ratio(stats: Estimate | ArrayLike) -> str:
     return show(stats, may_be_zero=bool(np.isfinite(Estimate.of(stats).half_width)))
 
 
+def show_mse(mse: Estimate | ArrayLike, variance: Estimate | ArrayLike) -> str:
+    """A negative estimate of the squared bias counts as 0, so that no MSE is shown below its variance.
+
+    >>> show_mse(Estimate(2.0, 7.0, 2.0, 63.0), Estimate(7.0, 1.0, 5.6, 10.0))
+    '7 [5.6, 63]'
+    """
+    x, floor = Estimate.of(mse), Estimate.of(variance)
+    return show(Estimate.of(np.maximum(np.asarray(x), np.asarray(floor))) if x.value < floor.value else x)
+
+
 def to_resolve(stats: Estimate | ArrayLike, spent: float, unit: str = "steps") -> str:
     """The budget that would resolve an estimate four times in five, were the truth as large as it.
 

@@ -21,6 +21,7 @@ from varkit.episodes.rollout import collect
 from varkit.episodes.streams import Batching, Streams
 from varkit.estimators import Batch
 from varkit.probes.compare import gradients
+from varkit.probes.compare.tables import tables
 from varkit.problems import lqg, tabular
 from varkit.results import store
 
@@ -228,3 +229,17 @@ def test_streams_can_be_given_and_are_never_guessed(finished_run):
         varkit.compare(agent, n_envs=3)
     with pytest.raises(varkit.UsageError, match="config sets its batches"):
         varkit.compare(finished_run, n_steps=3)
+
+
+@pytest.mark.parametrize("streams", [0, 4])
+def test_the_grid_of_a_run_has_its_clipped_action_score(streams, tmp_path):
+    """Episodes of one step make streams and whole episodes the same, so a row is the grid's twin."""
+    options = {"iterations": 1, "batch_steps": 20, "policy_sizes": (4,), "initial_std": 4.0}
+    varkit.train(env="Pendulum-v1", horizon=1, streams=streams, standardize=False, out=tmp_path, **options)
+    rows = ["standard", "standard,capg"]
+    result = varkit.compare(tmp_path, episodes=20, replicates=600, estimators=rows, gae_lambdas=[1], **ONLY)
+    cell = result["gae_variance"].sel(critic="agent", gae_lambda=1, batch=20)
+    plain, clipped = result["variance"].sel(estimator=rows)
+    assert gap(cell, clipped) < 4 < gap(cell, plain)
+    assert "The row standard does not" in result.attrs["notes"]
+    assert ["the rows' batch", "20 whole episodes"] in [row for x in tables(result) for row in x.rows]

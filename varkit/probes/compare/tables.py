@@ -3,8 +3,9 @@
 import xarray as xr
 
 from varkit.results.comparable import row_label, unbiased_rows, unitless_rows
-from varkit.results.formatting import bias_in_words, number, show, show_ratio, to_resolve
+from varkit.results.formatting import bias_in_words, counted, number, show, show_mse, show_ratio, to_resolve
 from varkit.results.series import each_policy, is_over_training
+from varkit.results.store import settings_of
 from varkit.results.tables import Table, overview, unresolved
 
 UNBIASED_CELLS = {"bias2": "0 (unbiased)", "off_axis_bias2": "0 (unbiased)", "slope": "1 (unbiased)"}
@@ -26,6 +27,7 @@ def tables(result: xr.Dataset) -> list[Table]:
     if is_over_training(result):
         return _over_training(result)
     rows, steps = [["|g|^2", show(result["gradient_norm2"])]], result.attrs["simulator_steps"]
+    rows.append(["the rows' batch", counted(settings_of(result)["episodes"], "whole episode")])
     if "k_baseline" in result.attrs:
         rows.append(["baseline of the rows K", result.attrs["k_baseline"]])
     if "own_variance" in result:
@@ -54,6 +56,10 @@ def _cell(result: xr.Dataset, column: str, name: str) -> str:
         return UNBIASED_CELLS[column]
     if name in unitless_rows(result["variance"]) and column in ("variance", "bias2", "mse", "off_axis_bias2"):
         return "-"
+    if column == "rescaled_variance" and name in unbiased_rows(result["bias2"]):
+        column = "variance"
+    if column == "mse":
+        return show_mse(*(result[x].sel(estimator=name) for x in ("mse", "variance")))
     return _shown(result[column].sel(estimator=name))
 
 

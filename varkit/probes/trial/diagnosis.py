@@ -85,11 +85,10 @@ def _inputs(policy: MLPPolicy, pilot: Trajectories) -> Iterator[Check]:
 def _actions(forks: Forks, pilot: Trajectories) -> Iterator[Check]:
     subject, bonus = forks.runner.subject, forks.forker.current(forks.steps).get("ent_coef", 0)
     start, end = forks.first_spread, forks.mean(UNCHANGED, "spreads")
+    later = f"and {number(end)} after {forks.steps:,} more steps"
     more = {"ent_coef": max(0.01, 10 * bonus)}
     if (bounds := bounds_of(subject.simulator.action_space)) is None:
-        reading = (
-            f"The policy's entropy is {number(start)} nats, and {number(end)} after the unchanged forks."
-        )
+        reading = f"The policy's entropy is {number(start)} nats, {later}."
         fault = "The policy has all but stopped exploring." if max(start, end) < 0.03 else ""
         yield Check(SPREAD, reading, fault, [more])
     if bounds is None or type(subject.agent.policy.family) is not Gaussian:
@@ -102,13 +101,12 @@ def _actions(forks: Forks, pilot: Trajectories) -> Iterator[Check]:
     narrower = [{"log_std": round(float(np.log(reach)) - 1, 1)}] if is_bounded else []
     clipped = float(((pilot.actions <= low) | (pilot.actions >= high)).mean())
     span = f"{number(float(low.min()))} to {number(float(high.max()))}"
+    span += " at the widest" if np.ptp(low) or np.ptp(high) else ""
     reading = f"{percent(clipped)} of the sampled actions are clipped to the task's bounds, {span}."
     fault = "The policy's actions do not fit the task's bounds." if clipped > 0.6 else ""
     yield Check("Actions", reading, fault, [*rescale, *narrower], grave=clipped > 0.9)
 
-    reading = (
-        f"The actions' standard deviation is {number(start)}, and {number(end)} after the unchanged forks."
-    )
+    reading = f"The actions' standard deviation is {number(start)}, {later}."
     if bonus > 0 and (end > 1.03 * start or start > reach):
         less = {"ent_coef": 0.0}
         fault = "The entropy bonus makes the policy ever more random."

@@ -98,7 +98,7 @@ def checks_as_json(checks: Sequence[Check], forks: Forks, change: Change) -> str
     rows = []
     for check in checks:
         tried = [x for x in forks.changes.values() if _mended(check, forks, x)]
-        outcome = "Its remedy was tried, with no confirmed gain." if tried else "No remedy was tried."
+        outcome = "Its remedy was tried, and is not in the advice." if tried else "No remedy was tried."
         outcome = "The advice includes its remedy." if _mended(check, forks, change) else outcome
         rows.append([check.name, check.reading, check.fault, outcome if check.fault else ""])
     return json.dumps(rows)
